@@ -1,0 +1,124 @@
+// Reads the structs of the C++ interface from TVM-FFI arguments. Tensors are taken in order, and so
+// are attributes, wherever they stand among the tensors. python/moekern/signatures.py lists both.
+#pragma once
+
+#include <tvm/ffi/any.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/string.h>
+
+#include <string_view>
+
+#include "core/names.h"
+#include "moekern/moekern.h"
+
+namespace moekern::bindings {
+
+class Arguments {
+ public:
+  Arguments(const char* op, const TVMFFIAny* values, int count)
+      : op_(op), values_(reinterpret_cast<const tvm::ffi::AnyView*>(values)), count_(count) {}
+
+  // XLA has no absent operand, so uint8[0] also stands for None.
+  const DLTensor* optional_tensor() {
+    const tvm::ffi::AnyView value = next(next_tensor_, true);
+    if (value == nullptr) return nullptr;
+    const DLTensor* t = value.cast<DLTensor*>();
+    const bool placeholder = t->ndim == 1 && t->shape[0] == 0 && t->dtype.code == kDLUInt && t->dtype.bits == 8;
+    return placeholder ? nullptr : t;
+  }
+
+  const DLTensor& tensor() {
+    const tvm::ffi::AnyView value = next(next_tensor_, true);
+    TVM_FFI_CHECK(value != nullptr, TypeError) << op_ << ": argument " << next_tensor_ << " is required";
+    return *value.cast<DLTensor*>();
+  }
+
+  template <class T = int64_t>
+  T attribute() {
+    return next(next_attribute_, false).cast<T>();
+  }
+
+  template <class Enum>
+  Enum numbered() {
+    const int64_t number = attribute();
+    return Enum(number == int(number) ? number : -1);
+  }
+
+  // An empty name gives the enum's first value if that has no name, as Format::Plain has none.
+  template <class Enum>
+  Enum named(const char* option) {
+    const auto string = attribute<tvm::ffi::String>();
+    const std::string_view text(string.data(), string.size());
+    if (text.empty() && !has_name(Enum{})) return Enum{};
+    for (const auto& entry : Names<Enum>::kAll) {
+      if (text == entry.text) return entry.value;
+    }
+    TVM_FFI_THROW(ValueError) << op_ << ": " << option << " must be one of " << Choices<Enum>{}
+                              << ", got \"" << text << '"';
+    return {};
+  }
+
+ private:
+  tvm::ffi::AnyView next(int& cursor, bool tensor) {
+    for (; cursor < count_; ++cursor) {
+      const int type = values_[cursor].type_index();
+      const bool is_tensor = type == kTVMFFINone || type == kTVMFFIDLTensorPtr || type == kTVMFFITensor;
+      if (is_tensor == tensor) return values_[cursor++];
+    }
+    TVM_FFI_THROW(TypeError) << op_ << ": too few " << (tensor ? "tensors" : "attributes") << " among "
+                             << count_ << " arguments";
+    return {};
+  }
+
+  const char* op_;
+  const tvm::ffi::AnyView* values_;
+  int count_, next_tensor_ = 0, next_attribute_ = 0;
+};
+
+// Braces evaluate from left to right, so these read in the order of the structs' fields.
+
+inline Weights read_weights(Arguments& a) {
+  return {a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+          a.optional_tensor(), a.named<Format>("format"), a.attribute(), a.attribute()};
+}
+
+inline Experts read_experts(Arguments& a) {
+  return {read_weights(a), read_weights(a), a.numbered<ActivationType>(), a.named<GateLayout>("gate_layout"),
+          a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+          a.optional_tensor(), a.optional_tensor(), a.attribute<bool>()};
+}
+
+inline Codes read_codes(Arguments& a) {
+  return {a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+          a.named<Format>("format"), a.attribute(), a.attribute(), a.numbered<ScaleLayout>()};
+}
+
+inline Batch read_batch(Arguments& a) {
+  // x comes as codes; without a format they are x itself.
+  Batch batch;
+  const Codes x = read_codes(a);
+  const auto dtype = a.attribute<tvm::ffi::String>();
+  if (x.format == Format::Plain) {
+    batch.x = x.codes;
+  } else {
+    batch.quantized_x = x, batch.dtype = tvm::ffi::StringToDLDataType(dtype);
+  }
+  batch.topk_weights = a.optional_tensor();
+  batch.topk_indices = a.optional_tensor();
+  batch.activation_quant = a.named<Format>("activation_quant");
+  return batch;
+}
+
+inline Routing read_routing(Arguments& a) {
+  return {a.attribute(), a.named<Score>("score"), a.attribute<bool>(), a.optional_tensor(),
+          a.named<BiasTarget>("bias_on"), a.attribute(), a.attribute(), a.named<GroupScore>("group_score"),
+          a.attribute<float>()};
+}
+
+inline Quantizer read_quantizer(Arguments& a) {
+  return {a.named<Format>("format"), a.attribute(), a.attribute(), a.attribute<bool>(), a.attribute<bool>(),
+          a.named<ScaleRule>("scale_rule"), a.numbered<ScaleLayout>(), a.optional_tensor()};
+}
+
+}  // namespace moekern::bindings

@@ -1,0 +1,83 @@
+// The TVM-FFI exports: every op on tensors. Inputs come first and outputs last.
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include "arguments.h"
+
+namespace moekern::bindings {
+namespace {
+
+Stream stream_of(const DLTensor* tensor) {
+  const DLDeviceType type = tensor ? tensor->device.device_type : kDLCPU;
+  return type == kDLCUDA || type == kDLCUDAManaged ? TVMFFIEnvGetStream(kDLCUDA, tensor->device.device_id) : nullptr;
+}
+
+}  // namespace
+
+#define MOEKERN_EXPORT(name)                                                                   \
+  static void name##_body(Arguments& a, tvm::ffi::Any& result);                                \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, \
+                                                     TVMFFIAny* result) {                      \
+    TVM_FFI_SAFE_CALL_BEGIN();                                                                 \
+    Arguments arguments(#name, values, count);                                                 \
+    name##_body(arguments, *reinterpret_cast<tvm::ffi::Any*>(result));                         \
+    TVM_FFI_SAFE_CALL_END();                                                                   \
+  }                                                                                            \
+  static void name##_body(Arguments& a, [[maybe_unused]] tvm::ffi::Any& result)
+
+MOEKERN_EXPORT(check_experts) { check(read_experts(a)); }
+
+MOEKERN_EXPORT(workspace_size) {
+  const Batch batch = read_batch(a);
+  result = workspace_size(batch, read_experts(a));
+}
+
+MOEKERN_EXPORT(explain) {
+  const Batch batch = read_batch(a);
+  result = explain(batch, read_experts(a));
+}
+
+MOEKERN_EXPORT(fused_moe) {
+  const Batch batch = read_batch(a);
+  const Experts experts = read_experts(a);
+  const DLTensor &out = a.tensor(), &workspace = a.tensor();
+  fused_moe(batch, experts, out, workspace, stream_of(&out));
+}
+
+MOEKERN_EXPORT(check_routing) {
+  const DLTensor& logits = a.tensor();
+  check(logits, read_routing(a));
+}
+
+MOEKERN_EXPORT(route) {
+  const DLTensor& logits = a.tensor();
+  const Routing routing = read_routing(a);
+  const DLTensor &weights = a.tensor(), &indices = a.tensor();
+  route(logits, routing, weights, indices, a.optional_tensor(), stream_of(&logits));
+}
+
+MOEKERN_EXPORT(encode) {
+  const DLTensor& values = a.tensor();
+  const Quantizer quantizer = read_quantizer(a);
+  const Codes out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor()};
+  encode(values, quantizer, out, stream_of(&values));
+}
+
+MOEKERN_EXPORT(decode) {
+  const Codes codes = read_codes(a);
+  decode(codes, a.tensor(), stream_of(codes.codes));
+}
+
+MOEKERN_EXPORT(pack) {
+  const Codes codes = read_codes(a);
+  const Weights out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+                    a.optional_tensor()};
+  pack(codes, out, stream_of(codes.codes));
+}
+
+MOEKERN_EXPORT(dequantize) {
+  const Weights weights = read_weights(a);
+  dequantize(weights, a.tensor(), stream_of(weights.data));
+}
+
+}  // namespace moekern::bindings

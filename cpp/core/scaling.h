@@ -1,0 +1,80 @@
+// How a block's scale follows from its largest magnitude, for weights and activations alike.
+#pragma once
+
+#include "core/format.h"
+
+namespace moekern {
+
+// Keeps 1 / scale finite.
+constexpr float kSmallestScale = 0x1p-126f;
+
+MOEKERN_INLINE float peak_of(const float* values, int count) {
+  u32 peak = 0;
+  for (int i = 0; i < count; ++i) peak = greater(peak, magnitude_bits(values[i]));
+  return bit_cast<float>(peak);
+}
+
+// A scale that makes `peak` the largest code. Every rule gives NaN for a block that is not finite.
+MOEKERN_INLINE float linear_scale(float peak, float largest) {
+  return is_finite(peak) ? greater(peak / largest, kSmallestScale) : NAN;
+}
+
+MOEKERN_INLINE float power_of_two_scale(Element element, ScaleRule rule, float peak) {
+  if (!is_finite(peak)) return NAN;
+  const float largest = traits(element).largest;
+  // Only where the peak's mantissa exceeds that of the largest code do the rules differ.
+  const bool clips = (bit_cast<u32>(peak) & 0x7fffff) > (bit_cast<u32>(largest) & 0x7fffff);
+  const int exponent =
+      exponent_of(peak) - exponent_of(largest) + (rule == ScaleRule::RoundUp && clips);
+  return e8m0_value<float>(u32(greater(exponent + 127, 0)));
+}
+
+// The factor over a two-level format's block scales.
+MOEKERN_INLINE float global_scale_for(const FormatTraits& format, float peak) {
+  return linear_scale(peak, traits(format.element).largest * traits(format.scale_type).largest);
+}
+
+// The block's scale as it is stored, without the global one.
+MOEKERN_INLINE float block_scale(const FormatTraits& format, ScaleRule rule, float peak,
+                                 float global_scale) {
+  if (format.scale_type == Element::E8M0) return power_of_two_scale(format.element, rule, peak);
+  const float largest = traits(format.element).largest;
+  if (!format.has_global_scale) return linear_scale(peak, largest);
+  return is_finite(peak) ? rounded_to(Element::E4M3, peak / largest / global_scale) : NAN;
+}
+
+// Codes of value / scale. A scale of zero gives zeros.
+template <Element kElement>
+MOEKERN_INLINE u32 scaled_code(float value, float scale) {
+  return code_of(kElement, value / (scale == 0 ? INFINITY : scale));
+}
+
+// Rounding an input of a GEMM to a quantized format, as `activation_quant` asks. The result is
+// carried in floating point, with its scales multiplied in.
+struct InputRounding {
+  Format format = Format::Plain;
+
+  MOEKERN_INLINE explicit operator bool() const { return format != Format::Plain; }
+  // int8 has no default group as a weight format; a scale per row would triple the error.
+  MOEKERN_INLINE int group() const { return format == Format::Int8 ? 32 : traits(format).group; }
+  MOEKERN_INLINE bool needs_row_peak() const { return traits(format).has_global_scale; }
+
+  // `outer` is the row's global scale if the format has one, else a static scale, else 0.
+  MOEKERN_INLINE float scale(float peak, float outer) const {
+    const FormatTraits f = traits(format);
+    if (f.has_global_scale) return block_scale(f, ScaleRule::RoundUp, peak, outer) * outer;
+    if (outer != 0) return is_finite(peak) ? outer : NAN;
+    return block_scale(f, ScaleRule::RoundUp, peak, 1);
+  }
+
+  MOEKERN_INLINE void round(float* values, int count, float scale) const {
+    with_element<Element::Int8, Element::E4M3, Element::E2M1>(traits(format).element, [&](auto tag) {
+      constexpr Element kElement = decltype(tag)::kValue;
+      for (int i = 0; i < count; ++i) {
+        values[i] = value_of(kElement, scaled_code<kElement>(values[i], scale)) * scale;
+      }
+    });
+  }
+};
+
+}  // namespace moekern

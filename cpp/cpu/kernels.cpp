@@ -1,0 +1,72 @@
+// The CPU's backend. This file is compiled once for each instruction set.
+#include "cpu/isa.h"
+#include "cpu/layer.h"
+
+#define MOEKERN_QUOTED(name) #name
+#define MOEKERN_TEXT_OF(macro) MOEKERN_QUOTED(macro)
+
+namespace moekern::cpu::MOEKERN_ISA {
+namespace {
+
+struct OneLane {
+  static constexpr int lane = 0, kLanes = 1;
+
+  void sync() const {}
+  u32 max(u32 value) const { return value; }
+  float sum(float value) const { return value; }
+};
+
+// Flattened, so that no shared inline function is left with this instruction set's code.
+template <class Job>
+__attribute__((flatten)) void run_cells(const Job& job, Range range) {
+  const Grid grid = job.grid;
+  int k = range.begin % grid.columns, j = range.begin / grid.columns % grid.rows;
+  int i = range.begin / grid.columns / grid.rows;
+  for (i64 left = range.end - range.begin; left > 0; --left) {
+    job(i, j, k);
+    if (++k < grid.columns) continue;
+    k = 0;
+    if (++j == grid.rows) j = 0, ++i;
+  }
+}
+
+template <class Job>
+void run_job(const Job& job) {
+  constexpr i64 kWorthAThread = 256;
+  parallel_for(thread_count(), job.grid.size(), kWorthAThread, [&](Range range) { run_cells(job, range); });
+}
+
+class CpuBackend final : public Backend {
+ public:
+  std::vector<std::string> devices() const override { return {MOEKERN_TEXT_OF(MOEKERN_ISA)}; }
+
+  std::string explain(const LayerCall&, int) const override {
+    return "cpu " MOEKERN_TEXT_OF(MOEKERN_ISA) ", " + std::to_string(thread_count()) +
+           " threads: sort, stage, fc1, activate, fc2, combine";
+  }
+
+  void run(const LayerCall& call, Queue) const override { run_layer(call); }
+
+  void run(const RouteCall& call, Queue) const override {
+    constexpr i64 kWorthAThread = 1 << 12;
+    parallel_for(thread_count(), call.tokens, ceil_div(kWorthAThread, call.experts), [&](Range range) {
+      u32 scratch[3 * kMaxExperts];
+      Router<OneLane> router(call, {}, scratch);
+      for (i64 token = range.begin; token < range.end; ++token) router(token);
+    });
+  }
+
+#define X(Job) \
+  void run(const Job& job, Queue) const override { run_job(job); }
+  MOEKERN_JOBS(X)
+#undef X
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace moekern::cpu::MOEKERN_ISA

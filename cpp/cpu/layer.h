@@ -1,0 +1,109 @@
+// The layer on the CPU: sort by expert, stage x, FC1, activate, FC2, combine.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/rows.h"
+#include "cpu/threads.h"
+
+namespace moekern::cpu::MOEKERN_ISA {
+
+// Returns the number of tiles.
+inline int sort_routes(const LayerCall& call) {
+  const Sorting& s = call.sorting;
+  int next_row[kMaxExperts];
+  memset(next_row, 0, call.experts() * sizeof(int));
+  for (int token = 0, route = 0; token < call.tokens; ++token) {
+    for (int slot = 0; slot < call.top_k; ++slot, ++route) {
+      const int expert = s.row_of_route[route] = call.expert_of(token, slot);
+      if (expert >= 0) ++next_row[expert];
+    }
+  }
+  int tiles = 0;
+  for (int expert = 0, first_row = 0; expert < call.experts(); ++expert) {
+    const int rows = next_row[expert];
+    cut_into_tiles(expert, first_row, rows, kTileTokens, kGroupTokens,
+                   [&](Tile tile) { s.tiles[tiles++] = tile; });
+    next_row[expert] = first_row;
+    first_row += rows;
+  }
+  for (int route = 0; route < call.routes(); ++route) {
+    int& row = s.row_of_route[route];
+    if (row >= 0) row = next_row[row]++, s.token_of_row[row] = route / call.top_k;
+  }
+  return tiles;
+}
+
+// FC1's bias is left to the activation pass.
+inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, const Tile& tile, const UnitSums* totals) {
+  Run factor, bias = {};
+  const int rows = lesser(p.weights.rows - unit.first_row, kUnitRows), bytes = bytes_of(p.output.type);
+  for (Floats& one : factor.vectors) one = splat<Floats>(1);
+  for (int r = 0; p.weights.global_scale && r < rows; ++r) {
+    factor.values[r] = p.weights.row_factor(unit.expert, unit.first_row + r);
+  }
+  if (add_bias && p.bias) {
+    load_run(p.bias.type, p.bias.at(unit.expert, unit.first_row), p.bias.stride[1], rows, bias.values);
+  }
+  for (int t = 0; t < tile.rows; ++t) {
+    Run run;
+    for (int v = 0; v < kUnitVectors; ++v) run.vectors[v] = multiply_add(totals[t][v], factor.vectors[v], bias.vectors[v]);
+    store_run(p.output.type, p.output.row(tile.first_row + t) + unit.first_row * bytes, bytes, kUnitRows, run.values);
+  }
+}
+
+// Threads claim units, so even one expert is shared by all of them.
+inline void project(const LayerCall& call, const Projection& p, int tiles, int threads) {
+  const bool fc1 = &p == &call.fc1, by_token = fc1 && !call.input_per_row();
+  const UnitKernel multiply = unit_kernel(p.input.type, p.weights.element());
+  const int units = ceil_div(p.weights.rows, kUnitRows);
+  const auto unit_at = [&](i64 index) {
+    return Unit{p.weights, call.sorting.tiles[index / units].expert, int(index % units) * kUnitRows};
+  };
+  share_work(threads, i64(tiles) * units, 1, [&](WorkQueue& queue) {
+    const u8* rows[kTileTokens];
+    UnitSums totals[kTileTokens];
+    const Tile* gathered = nullptr;
+    for (Range range = queue.claim(); range;) {
+      const Tile& tile = call.sorting.tiles[range.begin / units];
+      for (int t = 0; gathered != &tile && t < tile.rows; ++t) {
+        const int row = tile.first_row + t;
+        rows[t] = p.input.row(by_token ? call.sorting.token_of_row[row] : row);
+      }
+      gathered = &tile;
+      const Unit unit = unit_at(range.begin);
+      if (++range.begin == range.end) range = queue.claim();  // early, to know what to prefetch
+      const Unit next = range ? unit_at(range.begin) : unit;
+      multiply(unit, range ? &next : nullptr, rows, tile.rows, totals);
+      store_unit(p, !fc1, unit, tile, totals);
+    }
+  });
+}
+
+inline void run_layer(const LayerCall& call) {
+  const int threads = thread_count();
+  const auto for_each_row = [&](int count, i64 values_per_row, auto visit) {
+    constexpr i64 kWorthAThread = 1 << 14;
+    parallel_for(threads, count, ceil_div(kWorthAThread, values_per_row), [&](Range range) {
+      for (int i = range.begin; i < range.end; ++i) visit(i);
+    });
+  };
+  const auto for_each_route = [&](i64 values_per_row, auto visit) {
+    for_each_row(call.routes(), values_per_row, [&](int route) {
+      if (const int row = call.sorting.row_of_route[route]; row >= 0) visit(route, row);
+    });
+  };
+  const int tiles = sort_routes(call);
+  if (call.input_per_row()) {
+    for_each_route(call.hidden(), [&](int route, int row) {
+      stage_input(call, route / call.top_k, call.expert_of(route), row);
+    });
+  } else {
+    for_each_row(call.tokens, call.hidden(), [&](int token) { stage_input(call, token, 0, token); });
+  }
+  project(call, call.fc1, tiles, threads);
+  for_each_route(2 * call.inner(), [&](int route, int row) { stage_intermediate(call, route, row); });
+  project(call, call.fc2, tiles, threads);
+  for_each_row(call.tokens, i64(call.hidden()) * call.top_k, [&](int token) { combine_token(call, token); });
+}
+
+}  // namespace moekern::cpu::MOEKERN_ISA

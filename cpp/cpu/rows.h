@@ -1,0 +1,119 @@
+// The passes around the GEMMs, each over one row.
+#pragma once
+
+#include "cpu/simd/simd.h"
+#include "cpu/staging.h"
+
+namespace moekern::cpu::MOEKERN_ISA {
+
+constexpr int kRunColumns = kLargestGroup, kRunVectors = kRunColumns / kLanes;
+
+union Run {
+  Floats vectors[kRunVectors];
+  float values[kRunColumns];
+};
+
+inline void read_run(Element type, const u8* from, i64 stride, int count, Run& run) {
+  if (count == kRunColumns && stride == bytes_of(type)) {
+    return with_plain(type, [&](auto tag) {
+      for (int v = 0; v < kRunVectors; ++v) {
+        run.vectors[v] = load_values<decltype(tag)::kValue>(from + v * kLanes * stride);
+      }
+    });
+  }
+  run = {};
+  load_run(type, from, stride, count, run.values);
+}
+
+// Writes a row of a projection's input. produce(column, count, run) gives its values.
+template <class Produce>
+void stage_row(const Projection& to, int expert, int row, Produce produce) {
+  const int width = to.weights.columns;
+  const Element type = to.input.type;
+  const auto for_each_run = [&](auto visit) {
+    for (int column = 0; column < width; column += kRunColumns) {
+      Run run;
+      const int count = lesser(width - column, kRunColumns);
+      produce(column, count, run);
+      for (int i = count; i < kRunColumns; ++i) run.values[i] = 0;
+      visit(column, round_up(count, kRowPadding), run);
+    }
+  };
+
+  const InputRounding rounding = to.rounding;
+  float outer = to.input_scale.load_or(0, expert);
+  if (rounding.needs_row_peak() && !to.input_scale) {
+    u32 peak = 0;
+    for_each_run([&](int, int count, const Run& run) {
+      peak = greater(peak, bit_cast<u32>(peak_of(run.values, count)));
+    });
+    outer = global_scale_for(traits(rounding.format), bit_cast<float>(peak));
+  }
+  u8* const staged = to.input.row(row);
+  for_each_run([&](int column, int count, Run& run) {
+    for (int first = 0; rounding && first < count; first += rounding.group()) {
+      float* group = run.values + first;
+      rounding.round(group, rounding.group(), rounding.scale(peak_of(group, rounding.group()), outer));
+    }
+    u8* values = staged + column * bytes_of(type);
+    store_run(type, values, bytes_of(type), count, run.values);
+    if (!to.weights.zeros) return;
+    load_run(type, values, bytes_of(type), count, run.values);  // the sums are of what was stored
+    float* sums = reinterpret_cast<float*>(staged + staged_sums_offset(type, width));
+    for (int first = 0; first < count; first += kPlaneColumns) {
+      float sum = 0;
+      for (int i = 0; i < kPlaneColumns; ++i) sum += run.values[first + i];
+      sums[(column + first) / kPlaneColumns] = sum;
+    }
+  });
+}
+
+inline void stage_input(const LayerCall& call, int token, int expert, int row) {
+  stage_row(call.fc1, expert, row, [&](int column, int count, Run& run) {
+    read_run(call.x.type, call.x.at(token, column), call.x.stride[1], count, run);
+  });
+}
+
+// From FC1's raw output to FC2's input.
+inline void stage_intermediate(const LayerCall& call, int route, int row) {
+  const int expert = call.expert_of(route), inner = call.inner();
+  const Activation& activation = call.activation;
+  const ActivationValues values = activation.values(expert);
+  const float weight = call.input_weight(route);
+  const View& bias = call.fc1.bias;
+  const int step = activation.column_step();
+  const auto read = [&](int first, int count, Run& run) {
+    read_run(Element::F32, call.fc1.output.row(row) + first * sizeof(float), step * sizeof(float), count, run);
+    for (Floats& vector : run.vectors) vector *= weight;
+    if (!bias) return;
+    Run added;
+    read_run(bias.type, bias.at(expert, first), step * bias.stride[1], count, added);
+    for (int v = 0; v < kRunVectors; ++v) run.vectors[v] += added.vectors[v];
+  };
+  stage_row(call.fc2, expert, row, [&](int column, int count, Run& gate) {
+    Run up;
+    read(activation.gate_row(column, inner), count, gate);
+    if (activation.gated()) read(activation.up_row(column, inner), count, up);
+    activate(activation.type, gate.vectors, activation.gated() ? up.vectors : gate.vectors, values);
+  });
+}
+
+// Adds a token's experts in the order of their slots.
+inline void combine_token(const LayerCall& call, int token) {
+  const Rows& y = call.fc2.output;
+  for (int column = 0; column < call.hidden(); column += kRunColumns) {
+    const int count = lesser(call.hidden() - column, kRunColumns), bytes = bytes_of(y.type);
+    Run sum = {};
+    for (int slot = 0; slot < call.top_k; ++slot) {
+      const int row = call.sorting.row_of_route[token * call.top_k + slot];
+      if (row < 0) continue;
+      const Floats weight = splat<Floats>(call.output_weight(token, slot));
+      Run term;
+      read_run(y.type, y.row(row) + column * bytes, bytes, count, term);
+      for (int v = 0; v < kRunVectors; ++v) sum.vectors[v] = multiply_add(weight, term.vectors[v], sum.vectors[v]);
+    }
+    store_run(call.out.type, call.out.at(token, column), call.out.stride[1], count, sum.values);
+  }
+}
+
+}  // namespace moekern::cpu::MOEKERN_ISA

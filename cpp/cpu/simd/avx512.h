@@ -1,0 +1,104 @@
+// AVX-512 F, BW, DQ and VL. portable.h describes the common functions. Those on pairs of bf16 are
+// reached only on processors that have the bf16 dot product.
+#pragma once
+
+#include <immintrin.h>
+
+#include "core/element.h"
+
+#define MOEKERN_BF16_DOT
+
+namespace moekern::cpu::avx512 {
+
+constexpr int kLanes = 16, kAccumulators = 24;
+using Floats = float __attribute__((vector_size(64)));
+using Words = u32 __attribute__((vector_size(64)));
+using Halves = u16 __attribute__((vector_size(64)));
+
+constexpr Words kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+MOEKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+MOEKERN_INLINE Words widen_bytes(const u8* from) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+MOEKERN_INLINE Words widen_halves(const u8* from) {
+  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+MOEKERN_INLINE Floats load_f16(const u8* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+// A constant, once the compiler has folded it. Codes wrap around, so a look-up ignores high bits.
+template <Element kElement>
+MOEKERN_INLINE Floats value_table(Words codes) {
+  using Ints = int __attribute__((vector_size(64)));
+  codes &= (1 << bits_of(kElement)) - 1;
+  if (!is_integer(kElement)) return minifloat_value<Floats>(kElement, codes);
+  return __builtin_convertvector(Ints(codes) - middle_code(kElement), Floats);
+}
+
+template <Element kElement>
+MOEKERN_INLINE Floats small_code_values(Words codes) {
+  return _mm512_permutexvar_ps(__m512i(codes), value_table<kElement>(kLaneIndex));
+}
+
+MOEKERN_INLINE void transpose(Words (&m)[kLanes]) {
+  __m512i a[kLanes], b[kLanes];
+  for (int i = 0; i < kLanes; i += 2) {
+    a[i] = _mm512_unpacklo_epi32(__m512i(m[i]), __m512i(m[i + 1]));
+    a[i + 1] = _mm512_unpackhi_epi32(__m512i(m[i]), __m512i(m[i + 1]));
+  }
+  for (int i = 0; i < kLanes; i += 2) {
+    const int from = i / 4 * 4 + i / 2 % 2;
+    b[i] = _mm512_unpacklo_epi64(a[from], a[from + 2]);
+    b[i + 1] = _mm512_unpackhi_epi64(a[from], a[from + 2]);
+  }
+  for (int i = 0; i < 4; ++i) {
+    const __m512i low[] = {_mm512_shuffle_i32x4(b[i], b[i + 4], 0x44),
+                           _mm512_shuffle_i32x4(b[i + 8], b[i + 12], 0x44)};
+    const __m512i high[] = {_mm512_shuffle_i32x4(b[i], b[i + 4], 0xee),
+                            _mm512_shuffle_i32x4(b[i + 8], b[i + 12], 0xee)};
+    m[i] = Words(_mm512_shuffle_i32x4(low[0], low[1], 0x88));
+    m[i + 4] = Words(_mm512_shuffle_i32x4(low[0], low[1], 0xdd));
+    m[i + 8] = Words(_mm512_shuffle_i32x4(high[0], high[1], 0x88));
+    m[i + 12] = Words(_mm512_shuffle_i32x4(high[0], high[1], 0xdd));
+  }
+}
+
+MOEKERN_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+
+// For floats that bf16 holds exactly.
+MOEKERN_INLINE Words pair_bf16(Floats low, Floats high) { return Words(low) >> 16 | Words(high); }
+
+// The bf16 values of 32 codes from `first` on.
+template <Element kElement>
+MOEKERN_INLINE __m512i pair_table(u32 first) {
+  const Words even = 2 * kLaneIndex + first;
+  return __m512i(pair_bf16(value_table<kElement>(even), value_table<kElement>(even + 1)));
+}
+
+// The bf16 values of the codes in the low bits of each half of a word. Only codes of eight bits
+// need the rest of the half cleared.
+template <Element kElement>
+MOEKERN_INLINE Words code_pairs(Words codes) {
+  const __m512i index = __m512i(codes);
+  if constexpr (bits_of(kElement) <= 4) {
+    return Words(_mm512_permutexvar_epi16(index, pair_table<kElement>(0)));
+  } else if constexpr (bits_of(kElement) == 6) {
+    return Words(_mm512_permutex2var_epi16(pair_table<kElement>(0), index, pair_table<kElement>(32)));
+  } else if constexpr (kElement == Element::Int8) {
+    return pair_bf16(value_table<kElement>(codes), value_table<kElement>(codes >> 16));
+  } else {
+    // Normal numbers only move their bits; a table covers the subnormal ones.
+    const Halves magnitude = Halves(codes) & 0x7f;
+    const Halves small = Halves(_mm512_permutexvar_epi16(index, pair_table<kElement>(0)));
+    Halves value = magnitude < 8 ? small : (magnitude << 4) + u16(120 << 7);
+    value = magnitude == 0x7f ? value | u16(0x7fc0) : value;
+    return Words(value | (Halves(codes) << 8 & u16(0x8000)));
+  }
+}
+
+}  // namespace moekern::cpu::avx512

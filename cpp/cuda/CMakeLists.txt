@@ -1,0 +1,30 @@
+# The CUDA plug-in. It links cudart statically and the driver not at all, so it installs anywhere.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 80-virtual)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(WARNING "Building without CUDA: nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.8")
+  return()
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+
+add_library(moekern_hopper OBJECT tiled.cu streaming.cu)
+set_target_properties(moekern_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_compile_definitions(moekern_hopper PRIVATE MOEKERN_HOPPER)
+# ptxas only remarks on it when it serialises every wgmma, which halves the speed.
+set_target_properties(moekern_hopper PROPERTIES
+  CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/forbid_serial_wgmma.cmake;--")
+
+add_library(moekern_ampere OBJECT tiled.cu streaming.cu)
+set_target_properties(moekern_ampere PROPERTIES CUDA_ARCHITECTURES "80-real;80-virtual")
+
+add_library(moekern_cuda MODULE
+  device.cpp float32_gemm.cu jobs.cu plugin.cpp rows.cu sort.cu streaming_plan.cpp tiled_plan.cpp)
+target_include_directories(moekern_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(moekern_hopper PRIVATE moekern_core)
+target_link_libraries(moekern_ampere PRIVATE moekern_core)
+target_link_libraries(moekern_cuda PRIVATE moekern_core moekern_hopper moekern_ampere)
+string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+set_target_properties(moekern_cuda PROPERTIES OUTPUT_NAME moekern_cuda${cuda_major} CUDA_RUNTIME_LIBRARY Static)
+install(TARGETS moekern_cuda LIBRARY DESTINATION lib)

@@ -1,0 +1,252 @@
+// Turns weights in shared memory into the A operand of mma.sync or wgmma.
+//
+// Weights are the A operand, so a batch of one token wastes 7 of 8 columns, not 63 of 64 rows.
+// Lane (g, t) feeds a pair of adjacent weight rows to MMA rows g and g + 8. Its sums are then
+// [0], [1] for the first row and [2], [3] for the second, of tokens 2t and 2t + 1.
+#pragma once
+
+#include "cuda/decoder_list.h"
+#include "cuda/ptx/pairs.cuh"
+
+namespace moekern::cuda {
+
+template <int kIndex>
+struct Decoder {
+  static constexpr Element kElement = kDecoders[kIndex].element, kOperand = kDecoders[kIndex].operand;
+  static constexpr Scaling kScaling = kDecoders[kIndex].scaling;
+  static constexpr int kStep = kDecoders[kIndex].step, kEntryBytes = kDecoders[kIndex].entry_bytes();
+  static constexpr bool kAllWidths = kDecoders[kIndex].all_widths;
+  static constexpr bool kPacked = is_packed(kElement), kAffine = kScaling == Scaling::Affine;
+  static constexpr int kBits = bits_of(kElement), kPlanes = kPacked && kBits != 6 ? 8 / kBits : 1;
+  static constexpr bool kSmallFloat = kPacked && !is_integer(kElement);
+  static constexpr bool kFixedGroup = kSmallFloat || kScaling == Scaling::Direct;
+  using P = Pairs<kOperand>;
+
+  // Masking a code gives its value times 2^kUnit for free. Scales are raised by a gain of their
+  // expert's own until the largest is near 2^kTop, which brings the product into the operand's
+  // range whatever the scales are. The epilogue undoes both, exactly.
+  static constexpr int kUnit = kAffine                ? P::kSubnormalExponent + P::kBias
+                               : is_integer(kElement) ? P::kSubnormalExponent
+                               : kSmallFloat          ? 1 - P::kBias
+                                                      : 0;
+  static constexpr int kTop = lesser(P::kBias, (P::kBf16 ? -6 : 6) - kUnit);
+
+  MOEKERN_DEVICE static int gain(const Matrix& m, int expert) {
+    if (kScaling == Scaling::None) return 0;
+    return max(min(kTop - 1 - exponent_of(m.scale_bounds[expert]), 127), -126);
+  }
+  MOEKERN_DEVICE static float undo(int gain) {
+    const int exponent = -(gain + kUnit);
+    return kScaling == Scaling::None ? 1 : power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+  }
+
+  // Of one group, for the two rows of a pair.
+  struct Scales {
+    u32 scale[kPlanes], zero, offset;
+  };
+
+  MOEKERN_DEVICE static Scales expand(u32 scale) {
+    Scales s{{scale}};
+    if constexpr (is_integer(kElement)) {
+#pragma unroll
+      for (int p = 1; p < kPlanes; ++p) s.scale[p] = P::multiply(scale, P::power_of_two(-kBits * p));
+      s.offset = P::multiply(scale, P::power_of_two(kBits - 1 + kUnit) | P::kSigns);
+    }
+    return s;
+  }
+
+  // `codes` has one in the low byte of each half, in whichever plane.
+  MOEKERN_DEVICE static u32 integers(u32 codes, int plane, const Scales& s, int row) {
+    const u32 masked = codes & (((1u << kBits) - 1) << kBits * plane) * P::kBoth;
+    const u32 offset = P::broadcast(s.offset, row);
+    // A zero point that is a power of two lets one FMA round the weight exactly.
+    if constexpr (!kAffine) return P::fma(masked, P::broadcast(s.scale[plane], row), offset);
+    const u32 centred = P::fma(masked, P::power_of_two(P::kBias - kBits * plane), P::broadcast(s.zero, row));
+    return P::fma(centred, P::broadcast(s.scale[0], row), offset);
+  }
+
+  // Moves e2m1 nibbles onto the sign, the two lowest exponent bits and the top mantissa bit.
+  MOEKERN_DEVICE static u32 place_nibbles(u32 codes, int plane) {
+    constexpr int kLowest = P::kMantissa - 1;
+    constexpr u32 kMagnitude = (7u << kLowest) * P::kBoth;
+    if constexpr (P::kBf16) {  // there is room for one multiplication to make both copies
+      const u32 nibbles = codes & 0xf * P::kBoth << 4 * plane;
+      return nibbles * ((1u << 12 | 1u << kLowest) >> 4 * plane) & (P::kSigns | kMagnitude);
+    }
+    return (codes << (12 - 4 * plane) & P::kSigns) | (codes << (kLowest - 4 * plane) & kMagnitude);
+  }
+};
+
+template <Element kType>
+MOEKERN_DEVICE float2 load_pair(u32 address) {
+  if constexpr (kType == Element::F32) return bit_cast<float2>(load_shared_64(address));
+  if constexpr (bits_of(kType) == 16) return Pairs<kType>::unpack(load_shared_32(address));
+  if constexpr (bits_of(kType) == 8) {
+    using Halves = Pairs<Element::F16>;
+    const u32 bytes = load_shared_16(address);
+    if (kType == Element::E4M3) return Halves::unpack(Halves::from_e4m3(bytes));
+    if (kType == Element::E8M0) return {value_of(kType, bytes & 255), value_of(kType, bytes >> 8)};
+    return {float(bytes & 255), float(bytes >> 8)};
+  }
+}
+
+// The scales of kPairs pairs of rows, over kSpan columns, for one warp. Converting them once per
+// warp keeps their many types out of the K loop.
+template <class D, int kPairs, int kSpan>
+class ScaleTable {
+ public:
+  MOEKERN_DEVICE ScaleTable(const Matrix& m, u32 table, int gain)
+      : m_(m), table_(table), gain_(power_of_two(gain)) {}
+
+  // `scales` and `zeros` are where the span's first group has pair lane % kPairs. Groups from
+  // `valid` on hold anything, and get a scale of zero.
+  MOEKERN_DEVICE void fill(u32 scales, u32 zeros, int valid) const {
+    if constexpr (D::kEntryBytes > 0) {
+      const auto convert = [&](auto tag) { fill_from<decltype(tag)::kValue>(scales, zeros, valid); };
+      __syncwarp();
+      if constexpr (D::kSmallFloat) {
+        convert(ElementTag<D::kStep == 32 ? Element::E8M0 : Element::E4M3>{});
+      } else {
+        with_plain(m_.scales.type, convert);
+        if constexpr (!is_integer(D::kElement)) with_element<Element::E8M0>(m_.scales.type, convert);
+      }
+      __syncwarp();
+    }
+  }
+
+  // `stored` is where the span's first group has this pair's scales.
+  MOEKERN_DEVICE typename D::Scales at(int pair, int column, u32 stored, int valid) const {
+    const int group = D::kFixedGroup ? column / D::kStep : column >> m_.group_shift;
+    const u32 entry = table_ + (group * kPairs + pair) * D::kEntryBytes;
+    if constexpr (D::kScaling == Scaling::None) {
+      return {};
+    } else if constexpr (D::kScaling == Scaling::Direct) {
+      const u32 scales = load_shared_32(stored + group * 2 * kPanelRows);
+      return D::expand(D::P::multiply(group == 0 || group < valid ? scales : 0, D::P::pack(gain_, gain_)));
+    } else if constexpr (D::kAffine) {
+      const uint4 words = load_shared_128(entry);
+      return {{words.x}, words.y, words.z};
+    } else {
+      return D::expand(load_shared_32(entry));
+    }
+  }
+
+ private:
+  template <Element kType>
+  MOEKERN_DEVICE void fill_from(u32 scales, u32 zeros, int valid) const {
+    const int groups = D::kFixedGroup ? kSpan / D::kStep : group_count(kSpan, m_.group_shift);
+    constexpr int kUnroll = D::kFixedGroup ? 4 : 1;
+#pragma unroll kUnroll
+    for (int first = 0; first < groups; first += 32 / kPairs) {
+      const int group = first + lane_index() / kPairs;
+      if (!D::kFixedGroup && group >= groups) break;
+      const float2 scale = load_pair<kType>(scales + group * kPanelRows * bytes_of(kType));
+      const u32 entry = table_ + (first * kPairs + lane_index()) * D::kEntryBytes;
+      const u32 raised = group < valid ? D::P::pack(scale.x * gain_, scale.y * gain_) : 0;
+      if constexpr (D::kAffine) {
+        const uint2 shifts = group < valid ? zero_and_offset(zeros + group * cell_bytes(m_.zeros)) : uint2{};
+        store_shared(entry, uint4{raised, shifts.x, shifts.y, 0});
+      } else {
+        store_shared(entry, raised);
+      }
+    }
+  }
+
+  MOEKERN_DEVICE uint2 zero_and_offset(u32 address) const {
+    constexpr float kMiddle = middle_code(D::kElement);
+    float2 zero = {kMiddle, kMiddle}, offset = {};
+    if (m_.zeros && m_.zeros.type == Element::Int8) {
+      zero = load_pair<Element::Int8>(address);
+    } else if (m_.zeros) {
+      zero = {};
+      with_plain(m_.zeros.type, [&](auto tag) { offset = load_pair<decltype(tag)::kValue>(address); });
+    }
+    const float unit = power_of_two(D::kUnit);
+    return {D::P::pack(zero.x * -unit, zero.y * -unit), D::P::pack(offset.x * gain_ * unit, offset.y * gain_ * unit)};
+  }
+
+  const Matrix& m_;
+  u32 table_;
+  float gain_;
+};
+
+// Row-major weights lie in atoms: 128 bytes of each of 8 rows, their 16-byte pieces swizzled.
+constexpr int kAtomRowBytes = 128, kAtomBytes = 8 * kAtomRowBytes;
+MOEKERN_DEVICE u32 swizzled(int row, int piece) { return row * kAtomRowBytes + (piece ^ row % 8) * 16; }
+
+// One lane's share of a pair of rows, over kSpan columns. For row-major weights the pairs' first
+// rows make one atom, their second rows lie kRowStride on, and 2 * kRowStride on K continues.
+template <class D, int kSpan, int kRowStride>
+class Fragments {
+ public:
+  // What to add to the address of a warp's first atom, or of the panel that holds `row`.
+  MOEKERN_DEVICE static u32 lane_offset(int row) {
+    const int lane = lane_index();
+    if (D::kPacked) return lane % 4 * kLineBytes + row % kPanelRows * 4;
+    if (D::kBits == 8) return swizzled(lane / 4, 0) + lane % 4 * 2;
+    return lane / 8 % 2 * kRowStride + swizzled(lane % 8, lane / 16);
+  }
+
+  MOEKERN_DEVICE void fetch(u32 address) {
+    address_ = address;
+#pragma unroll
+    for (int i = 0; D::kPacked && i < kBlocks; ++i) words_[i] = load_shared_64(address + i * kBlockBytes);
+  }
+
+  // The operand for columns 16 * plane and on.
+  MOEKERN_DEVICE void decode(u32 (&a)[4], int plane, const typename D::Scales& s) const {
+    constexpr int kPlaneBytes = kPlaneColumns * D::kBits / 8;
+    const int byte = plane * kPlaneBytes;
+    const u32 in_atom = (address_ ^ byte % kAtomRowBytes) + byte / kAtomRowBytes * 2 * kRowStride;
+    if constexpr (D::kBits == 16) {
+      load_matrices(a, in_atom);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = i % 2, half = i / 2;
+        if constexpr (D::kPacked) {
+          a[i] = from_words(plane, row, half, s);
+        } else {
+          a[i] = from_bytes(load_shared_16(in_atom + row * kRowStride + 8 * half), row, s);
+        }
+      }
+    }
+  }
+
+ private:
+  using P = typename D::P;
+  static constexpr int kBlocks = D::kPacked ? panel_bytes(D::kElement, kSpan) / kBlockBytes : 1;
+
+  MOEKERN_DEVICE u32 word(Field field, int plane, int row, int half) const {
+    const int offset = plane / 4 * panel_bytes(D::kElement, kSlabColumns) + field.block_offset(plane % 4);
+    const uint2 pair = words_[offset / kBlockBytes];
+    return (row ? pair.y : pair.x) >> 8 * half;
+  }
+
+  MOEKERN_DEVICE u32 from_words(int plane, int row, int half, const typename D::Scales& s) const {
+    const u32 codes = word(field_of(D::kElement, 0), plane, row, half);
+    if constexpr (is_integer(D::kElement)) {
+      return D::integers(codes, plane % D::kPlanes, s, row);
+    } else {
+      u32 values = D::place_nibbles(codes, plane % 2);
+      if constexpr (D::kBits == 6) {
+        const u32 low = word(field_of(D::kElement, 1), plane, row, half) >> plane % 4 * 2;
+        values |= (low & 3 * P::kBoth) << (P::kMantissa - 3);
+      }
+      return P::multiply(values, P::broadcast(s.scale[0], row));
+    }
+  }
+
+  MOEKERN_DEVICE static u32 from_bytes(u32 bytes, int row, const typename D::Scales& s) {
+    if constexpr (is_integer(D::kElement)) {
+      return D::integers(__byte_perm(bytes, 0, 0x4140), 0, s, row);
+    } else {
+      return P::multiply(P::from_e4m3(bytes), P::broadcast(s.scale[0], row));
+    }
+  }
+
+  u32 address_;
+  uint2 words_[kBlocks];
+};
+
+}  // namespace moekern::cuda

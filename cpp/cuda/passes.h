@@ -1,0 +1,28 @@
+// The kernels around the tensor-core GEMMs.
+#pragma once
+
+#include "core/backend.h"
+#include "cuda/device.h"
+
+namespace moekern::cuda {
+
+constexpr int kFloat32TileLimit = 32;
+
+// Sorts the routes by expert, and cuts each expert's rows into tiles of at most `limit`.
+void sort_routes(const Launcher& launch, const LayerCall& call, int limit);
+
+// Write a projection's input: from x, and from FC1's raw output.
+void stage_input(const Launcher& launch, const LayerCall& call);
+void stage_intermediate(const Launcher& launch, const LayerCall& call);
+
+void multiply_float32(const Launcher& launch, const LayerCall& call, int fc, int limit);
+
+// Adds each token's experts in the order of their slots.
+void combine(const Launcher& launch, const LayerCall& call);
+
+void run_job(const Launcher& launch, const RouteCall& call);
+#define X(Job) void run_job(const Launcher& launch, const Job& job);
+MOEKERN_JOBS(X)
+#undef X
+
+}  // namespace moekern::cuda

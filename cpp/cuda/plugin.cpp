@@ -1,0 +1,120 @@
+// The CUDA backend: which kernels a call runs, and in what order.
+#include <cstring>
+#include <sstream>
+
+#include "cuda/arch.h"
+#include "cuda/passes.h"
+#include "cuda/streaming.h"
+#include "cuda/tiled.h"
+
+namespace moekern::cuda {
+namespace {
+
+// Walks through a call's steps, either to launch them or to name them.
+class Schedule {
+ public:
+  Schedule(const LayerCall& call, const Device& device) : call_(call), device_(device) {
+    for (int fc : {kFc1, kFc2}) decoders_[fc] = find_decoder(call.projection(fc).weights, call.projection(fc).input.type);
+    const View& x = call.x;
+    x_in_place_ = !call.fc1.rounding && x.type == call.fc1.input.type && has_aligned_rows(x, call.hidden()) &&
+                  x.stride[0] >= 0 && x.stride[0] <= UINT32_MAX;
+    if (x_in_place_) call_.fc1.input = {x.data, x.stride[0], x.type};
+  }
+
+  // Calls step(name, launch) for each kernel, where launch(launcher) starts it.
+  template <class Step>
+  void walk(Step step) {
+    const auto pass = [&](const char* name, void (*start)(const Launcher&, const LayerCall&)) {
+      step(name, [&](const Launcher& launch) { start(launch, call_); });
+    };
+    const std::optional<StreamPlan> streaming = plan_streaming(call_, device_);
+    const int limit = streaming ? 0 : lesser(limit_of(kFc1), limit_of(kFc2));
+    const auto gemm = [&](int first, int last) {
+      const int decoder = decoders_[first];
+      if (streaming) {
+        step(first == kFc1 ? "streaming fc1 (mma.sync)" : "streaming fc2 and combine (mma.sync)", [&](const Launcher& launch) {
+          const StreamShape& s = first == kFc1 ? streaming->fc1 : streaming->fc2;
+          const auto kernel = device_.hopper ? hopper::streaming_kernel : ampere::streaming_kernel;
+          launch(kernel(decoder, first), {s.blocks, 32 * s.warps, s.shared_bytes}, call_, s);
+        });
+      } else if (decoder < 0) {
+        step("float32 gemm", [&](const Launcher& launch) { multiply_float32(launch, call_, first, limit); });
+      } else {
+        step(device_.hopper ? "tiled gemm (wgmma)" : "tiled gemm (mma.sync)", [&](const Launcher& launch) {
+          const TiledShape s = plan_tiled(call_, first, last, limit, device_);
+          const auto kernel = device_.hopper ? hopper::tiled_kernel : ampere::tiled_kernel;
+          launch(kernel(decoder), {device_.multiprocessors, kTiledThreads, s.shared_bytes}, call_, s);
+        });
+      }
+    };
+
+    if (streaming) {
+      call_.sorting = {};
+    } else {
+      step("sort", [&](const Launcher& launch) { sort_routes(launch, call_, limit); });
+    }
+    if (!x_in_place_) pass("stage x", stage_input);
+    if (!streaming && call_.fused_activation && decoders_[kFc1] == decoders_[kFc2]) {
+      gemm(kFc1, kFc2);
+    } else {
+      gemm(kFc1, kFc1);
+      if (!call_.fused_activation) pass("activate", stage_intermediate);
+      gemm(kFc2, kFc2);
+    }
+    if (!streaming) pass("combine", combine);
+  }
+
+ private:
+  int limit_of(int fc) const { return decoders_[fc] < 0 ? kFloat32TileLimit : tile_limit(call_, fc, device_); }
+
+  LayerCall call_;
+  const Device& device_;
+  int decoders_[2];
+  bool x_in_place_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  std::vector<std::string> devices() const override {
+    int count;
+    check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+    std::vector<std::string> names;
+    for (int index = 0; index < count; ++index) {
+      cudaDeviceProp properties;
+      check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+      names.push_back(properties.name);
+    }
+    return names;
+  }
+
+  std::string explain(const LayerCall& call, int device) const override {
+    std::ostringstream text;
+    const char* separator = ": ";
+    text << "cuda:" << device;
+    Schedule(call, Device::at(device)).walk([&](const char* name, auto) {
+      text << separator << name;
+      separator = ", ";
+    });
+    if (auto p = plan_streaming(call, Device::at(device))) for (auto& s : {p->fc1, p->fc2}) text << " [w" << s.warps << " d" << s.depth << " c" << s.chunk_columns << " " << (s.shared_bytes >> 10) << "K]";
+    return text.str();
+  }
+
+  void run(const LayerCall& call, Queue queue) const override {
+    const Launcher launcher(queue.device, queue.stream);
+    Schedule(call, launcher.device()).walk([&](const char*, auto launch) { launch(launcher); });
+  }
+
+#define X(Job) \
+  void run(const Job& job, Queue queue) const override { run_job(Launcher(queue.device, queue.stream), job); }
+  MOEKERN_JOBS(X)
+  X(RouteCall)
+#undef X
+};
+
+}  // namespace
+}  // namespace moekern::cuda
+
+extern "C" __attribute__((visibility("default"))) const moekern::Backend* moekern_cuda_backend(const char* version) {
+  static const moekern::cuda::CudaBackend backend;
+  return std::strcmp(version, MOEKERN_VERSION) == 0 ? &backend : nullptr;
+}

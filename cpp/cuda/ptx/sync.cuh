@@ -1,0 +1,91 @@
+// Synchronisation between lanes, warps, blocks and kernels.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define MOEKERN_SM90_PTX
+#define MOEKERN_MBARRIER_WAIT "mbarrier.try_wait.parity.shared.b64"
+#else
+#define MOEKERN_MBARRIER_WAIT "mbarrier.test_wait.parity.shared.b64"
+#endif
+
+namespace moekern::cuda {
+
+constexpr u32 kAllLanes = ~0u;
+// Many seconds. A lost signal then traps, and does not hang the GPU.
+constexpr int kSpinLimit = 1 << 26;
+
+MOEKERN_DEVICE int lane_index() { return threadIdx.x % 32; }
+// Tells the compiler that a value is the same across the warp, so it can use uniform registers.
+MOEKERN_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+MOEKERN_DEVICE int warp_index() { return warp_uniform(threadIdx.x / 32); }
+
+MOEKERN_DEVICE bool elect_one() {
+#ifdef MOEKERN_SM90_PTX
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return lane_index() == 0;
+#endif
+}
+
+MOEKERN_DEVICE void sync_warps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+// Programmatic dependent launch. The wait returns once the previous kernel has ended and its
+// writes are visible.
+MOEKERN_DEVICE void wait_for_previous_kernel() {
+#ifdef MOEKERN_SM90_PTX
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+MOEKERN_DEVICE void let_next_kernel_start() {
+#ifdef MOEKERN_SM90_PTX
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+MOEKERN_DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+MOEKERN_DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+MOEKERN_DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Arrives once this thread's cp.async copies have landed.
+MOEKERN_DEVICE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+MOEKERN_DEVICE void barrier_wait(u32 barrier, int parity) {
+#pragma unroll 1
+  for (int spins = 0, done;; ++spins) {
+    asm volatile("{ .reg .pred p; " MOEKERN_MBARRIER_WAIT " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+    if (done) return;
+    if (spins == kSpinLimit) __trap();
+  }
+}
+// For loops that must stay free of divergence. Another warp's bounded wait has to outlive it.
+MOEKERN_DEVICE void barrier_wait_watched(u32 barrier, int parity) {
+  asm volatile("{ .reg .pred p; RETRY: " MOEKERN_MBARRIER_WAIT " p, [%0], %1; @!p bra RETRY; }" ::"r"(barrier),
+               "r"(parity) : "memory");
+}
+
+MOEKERN_DEVICE void counter_signal(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+MOEKERN_DEVICE void counter_wait(const int* counter, int target) {
+#pragma unroll 1
+  for (int spins = 0, value;; ++spins) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    if (value >= target) return;
+    if (spins == kSpinLimit) __trap();
+  }
+}
+
+}  // namespace moekern::cuda

@@ -1,0 +1,256 @@
+// FC1 and FC2 for a few tokens, as two kernels joined by programmatic dependent launch. FC2 starts
+// while FC1 runs and fills its shared memory with weights before it waits. A block of FC2 owns a few
+// columns of the output for all experts, so the weighted sum needs no atomics and no third kernel.
+#include <utility>
+
+#include "cuda/epilogue.cuh"
+#include "cuda/panel_stream.cuh"
+
+namespace moekern::cuda::MOEKERN_ARCH {
+namespace {
+
+extern __shared__ __align__(128) u8 shared[];
+
+MOEKERN_DEVICE StreamControl& control() { return *reinterpret_cast<StreamControl*>(shared); }
+
+// A warp holds the experts of routes `lane` and `lane + 32`.
+struct RouteExperts {
+  int expert[2];
+
+  MOEKERN_DEVICE explicit RouteExperts(const LayerCall& call) {
+    for (int i = 0; i < 2; ++i) {
+      const int route = 32 * i + lane_index();
+      expert[i] = threadIdx.x < 32 && route < call.routes() ? call.expert_of(route) : -1;
+    }
+  }
+};
+
+// Every block sorts the routes itself, which is quicker than a kernel that does it once.
+MOEKERN_DEVICE void group_into_tiles(const RouteExperts& routes, int count) {
+  StreamControl& c = control();
+  const int lane = lane_index();
+  int rank[2] = {}, leader[2] = {};  // among the routes to this expert, and the first of this tile
+#pragma unroll 4
+  for (int other = 0; other < count; ++other) {
+    const int expert = __shfl_sync(kAllLanes, other < 32 ? routes.expert[0] : routes.expert[1], other);
+    for (int i = 0; i < 2; ++i) {
+      if (expert != routes.expert[i] || other > 32 * i + lane) continue;
+      if (rank[i]++ % kStreamTileRows == 0) leader[i] = other;
+    }
+  }
+  u64 leaders = 0;
+  for (int i = 0; i < 2; ++i) {
+    leaders |= u64(__ballot_sync(kAllLanes, routes.expert[i] >= 0 && leader[i] == 32 * i + lane)) << 32 * i;
+  }
+  int tile[2];
+  for (int i = 0; i < 2; ++i) {
+    const int route = 32 * i + lane;
+    tile[i] = routes.expert[i] < 0 ? -1 : __popcll(leaders & ((1ull << leader[i]) - 1));
+    c.tile_of_route[route] = tile[i];
+    if (!(leaders >> route & 1)) continue;
+    c.expert[tile[i]] = routes.expert[i];
+    *reinterpret_cast<u64*>(c.routes[tile[i]]) = route * 0x0101010101010101ull;
+  }
+  __syncwarp();
+  for (int i = 0; i < 2; ++i) {
+    if (tile[i] >= 0) c.routes[tile[i]][(rank[i] - 1) % kStreamTileRows] = 32 * i + lane;
+  }
+  if (lane == 0) c.tiles = __popcll(leaders);
+}
+
+// Whether a column of a tile holds a route of its own.
+MOEKERN_DEVICE bool is_used(const u8* routes, int column) { return column == 0 || routes[column] != routes[0]; }
+
+template <class D>
+MOEKERN_DEVICE void load_gains(const Matrix& m) {
+  StreamControl& c = control();
+  for (int tile = threadIdx.x; tile < c.tiles; tile += blockDim.x) c.gain[tile] = D::gain(m, c.expert[tile]);
+}
+
+// Copies the rows in `wanted` to shared memory, with zeros after them.
+MOEKERN_DEVICE void request_inputs(const Projection& p, const StreamShape& shape, u64 wanted) {
+  const int bytes = 2 * round_up(p.weights.columns, 8), padded = shape.input_stride - 16;
+  const int pieces = ceil_div(padded, 512);
+  int piece = warp_index();
+#pragma unroll 1
+  for (; wanted; wanted &= wanted - 1, piece -= pieces) {
+    const int row = __ffsll(wanted) - 1;
+    const u32 to = shared_address(shared) + shape.inputs_at + row * shape.input_stride;
+#pragma unroll 1
+    for (; piece < pieces; piece += shape.warps) {
+      const int byte = 512 * piece + 16 * lane_index();
+      if (byte < padded) copy_async(to + byte, p.input.row(row) + byte, byte < bytes);
+    }
+  }
+  commit_copies();
+}
+
+// The input rows of the routes in a range of tiles. `per_row` routes share a row.
+MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, int per_row) {
+  u64 rows = 0;
+  for (int route = lane_index(); route < kStreamRoutes; route += 32) {
+    const int tile = control().tile_of_route[route];
+    if (tile >= first && tile <= last) rows |= 1ull << route / per_row;
+  }
+  return __reduce_or_sync(kAllLanes, u32(rows)) | u64(__reduce_or_sync(kAllLanes, u32(rows >> 32))) << 32;
+}
+
+// Runs this warp's tasks. Calls store(tile, panel, sums) with the finished sums of each.
+template <class D, class Store>
+MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& shape, const Tasks& tasks,
+                              PanelStream<D>& stream, int routes_per_row, Store store) {
+  const StreamControl& c = control();
+  const int lane = lane_index();
+#pragma unroll 1
+  for (int task = tasks.begin + warp_index(); task < tasks.end; task += shape.warps) {
+    const int tile = tasks.tile(task), panel = tasks.panel(task, tile), gain = c.gain[tile];
+    if (shape.release == 2 && task + shape.warps >= tasks.end) let_next_kernel_start();
+    const int row = panel * kPanelRows + lane / 4 * 2, input = c.routes[tile][lane % 8] / u32(routes_per_row);
+    const Finish finish[2] = {{call, fc, c.expert[tile], row, D::undo(gain)},
+                              {call, fc, c.expert[tile], row + 1, D::undo(gain)}};
+    float sum[4] = {};
+    stream.accumulate(sum, shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16, gain);
+    for (int i = 0; i < 4; ++i) {
+      if (D::kOperand == Element::F16) sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);
+      sum[i] = finish[i / 2](sum[i]);
+    }
+    store(tile, row, sum);
+  }
+}
+
+// `row` is the first of this lane's pair; in two ranges, that of the gate.
+MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, float (&gate)[4], const float (&up)[4]) {
+  const Activation& activation = call.activation;
+  const u8* routes = control().routes[tile];
+  activate(activation.type, gate, up, activation.values(control().expert[tile]));
+  for (int i = 0; i < 2; ++i) {
+    const int column = lane_index() % 4 * 2 + i;
+    if (!is_used(routes, column)) continue;
+    u16* to = call.fc2.input.row<u16>(routes[column]);
+    const u32 pair = Bf16Pairs::pack(gate[i], gate[i + 2]);
+    if (activation.gate_layout == GateLayout::Interleaved) {
+      to[row / 2] = pair;
+    } else {
+      *reinterpret_cast<u32*>(to + row - activation.gate_row(0, call.inner())) = pair;
+    }
+  }
+}
+
+// Gate and up go to separate warps, because at one token a panel's chain of MMAs is the critical path.
+template <class D>
+__global__ void __maxnreg__(64) fc1_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
+  const Matrix& m = call.fc1.weights;
+  const int routes_per_row = call.input_per_row() ? 1 : call.top_k;
+  const bool one_row = call.routes() == routes_per_row;
+  PanelStream<D>::init_barriers(control());
+  wait_for_previous_kernel();
+  // FC2 reads the ids as soon as it starts, so it must not start before the wait above has ended.
+  if (shape.release == 0) let_next_kernel_start();
+  const RouteExperts routes(call);
+  if (one_row) request_inputs(call.fc1, shape, 1);
+  if (threadIdx.x < 32) group_into_tiles(routes, call.routes());
+  __syncthreads();
+
+  // A block takes consecutive tasks, so it meets few experts and needs few tokens.
+  const int total = warp_uniform(control().tiles) * m.panels(), teams = ceil_div(total, 2);
+  const auto first_task = [&](u32 block) { return min(2 * int(teams * block / gridDim.x), total); };
+  const bool paired = call.fused_activation && call.activation.two_ranges();
+  const Tasks tasks{first_task(blockIdx.x), first_task(blockIdx.x + 1), m.panels(),
+                    paired ? call.activation.gate_row(0, call.inner()) / kPanelRows : 0, paired,
+                    call.activation.up_row(0, call.inner()) / kPanelRows};
+  if (!one_row && tasks.begin < tasks.end) {
+    request_inputs(call.fc1, shape, rows_of_tiles(tasks.tile(tasks.begin), tasks.tile(tasks.end - 1), routes_per_row));
+  }
+  PanelStream<D> stream(m, shape, control(), tasks);
+  load_gains<D>(m);
+  wait_for_committed_copies();
+  __syncthreads();
+  if (shape.release == 1) let_next_kernel_start();
+
+  run_tasks(call, kFc1, shape, tasks, stream, routes_per_row, [&](int tile, int row, float (&sum)[4]) {
+    if (D::kOperand != Element::BF16 || !call.fused_activation) {
+      for (int i = 0; i < 2; ++i) {
+        const u8* routes = control().routes[tile];
+        const int column = lane_index() % 4 * 2 + i;
+        if (is_used(routes, column)) call.fc1.output.row<float2>(routes[column])[row / 2] = {sum[i], sum[i + 2]};
+      }
+      return;
+    }
+    float4 up = {sum[2], sum[3], 0, 0};  // as it lies when interleaved
+    if (paired) {
+      const int warp = warp_index();
+      float4& passed = reinterpret_cast<float4*>(shared + shape.sums_at)[warp / 2 * 32 + lane_index()];
+      sync_warps(1 + warp / 2, 2);
+      if (warp % 2) passed = {sum[0], sum[1], sum[2], sum[3]};
+      sync_warps(1 + warp / 2, 2);
+      if (warp % 2) return;
+      up = passed;
+    }
+    store_activated(call, tile, row, sum, {up.x, up.y, up.z, up.w});
+  });
+}
+
+template <class D>
+__global__ void __maxnreg__(64) fc2_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
+  const Matrix& m = call.fc2.weights;
+  StreamControl& c = control();
+  PanelStream<D>::init_barriers(c);
+  const RouteExperts routes(call);
+  if (threadIdx.x < 32) group_into_tiles(routes, call.routes());
+  __syncthreads();
+
+  const int first_panel = blockIdx.x * shape.panels_per_block;
+  const int panels = min(shape.panels_per_block, m.panels() - first_panel), columns = panels * kPanelRows;
+  const Tasks tasks{0, warp_uniform(c.tiles) * panels, panels, first_panel, false};
+  PanelStream<D> stream(m, shape, c, tasks);
+  load_gains<D>(m);
+  for (int route = threadIdx.x; route < call.routes(); route += blockDim.x) {
+    c.weight_of_route[route] = call.output_weight(route / call.top_k, route % call.top_k);
+  }
+  const u64 wanted = rows_of_tiles(0, kStreamRoutes, 1);
+  wait_for_previous_kernel();
+  request_inputs(call.fc2, shape, wanted);
+  let_next_kernel_start();
+  wait_for_committed_copies();
+  __syncthreads();
+
+  float* outputs = reinterpret_cast<float*>(shared + shape.sums_at);  // [route][column]
+  run_tasks(call, kFc2, shape, tasks, stream, 1, [&](int tile, int row, float (&sum)[4]) {
+    for (int i = 0; i < 2; ++i) {
+      const int column = lane_index() % 4 * 2 + i;
+      float2 pair = {sum[i], sum[i + 2]};
+      // Rounded as the tiled kernel has to round it.
+      if (call.fc2.output.type == Element::BF16) pair = Bf16Pairs::unpack(Bf16Pairs::pack(pair.x, pair.y));
+      float* to = outputs + c.routes[tile][column] * columns + row - first_panel * kPanelRows;
+      if (is_used(c.routes[tile], column)) *reinterpret_cast<float2*>(to) = pair;
+    }
+  });
+  __syncthreads();
+
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < call.tokens * columns; i += blockDim.x) {
+    const int token = i / columns, column = i % columns, row = first_panel * kPanelRows + column;
+    float total = 0;
+#pragma unroll 4
+    for (int route = token * call.top_k; route < (token + 1) * call.top_k; ++route) {
+      const float added = fmaf(c.weight_of_route[route], outputs[route * columns + column], total);
+      total = c.tile_of_route[route] < 0 ? total : added;
+    }
+    if (row < m.rows) store_value(call.out.type, call.out.at(token, row), total);
+  }
+}
+
+template <int... kIndex>
+const void* kernel_at(int decoder, int fc, std::integer_sequence<int, kIndex...>) {
+  const void* kernels[][2] = {{reinterpret_cast<const void*>(fc1_kernel<Decoder<kIndex>>),
+                               reinterpret_cast<const void*>(fc2_kernel<Decoder<kIndex>>)}...};
+  return kernels[decoder][fc];
+}
+
+}  // namespace
+
+const void* streaming_kernel(int decoder, int fc) {
+  return kernel_at(decoder, fc, std::make_integer_sequence<int, kDecoderCount>{});
+}
+
+}  // namespace moekern::cuda::MOEKERN_ARCH

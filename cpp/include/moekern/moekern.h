@@ -1,0 +1,142 @@
+// The C++ interface. Ops allocate nothing, never synchronise and run on the given CUDA stream,
+// which CPU tensors ignore. Bad arguments throw a std::exception that names the cause.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "moekern/enums.h"
+
+#pragma GCC visibility push(default)
+namespace moekern {
+
+using Stream = void*;  // a cudaStream_t
+
+// One projection of every expert: E matrices of N outputs by K inputs. Plain weights need only
+// `data`, as [E, N, K]. Quantized ones are what `pack` wrote.
+struct Weights {
+  const DLTensor* data = nullptr;
+  const DLTensor* scales = nullptr;
+  const DLTensor* zeros = nullptr;         // uint8 zero points, or floating-point offsets
+  const DLTensor* global_scale = nullptr;  // [E], or [E, 2] for the two halves of the rows
+  const DLTensor* scale_bounds = nullptr;  // float32 [E]
+  Format format = Format::Plain;
+  int64_t rows = 0, columns = 0;  // N and K
+};
+
+struct Experts {
+  Weights fc1, fc2;
+  ActivationType activation = ActivationType::InvalidType;
+  GateLayout gate_layout = GateLayout::None;
+  const DLTensor *fc1_bias = nullptr, *fc2_bias = nullptr;
+  const DLTensor *alpha = nullptr, *beta = nullptr, *limit = nullptr;      // [E]
+  const DLTensor *fc1_input_scale = nullptr, *fc2_input_scale = nullptr;  // [E], static
+  bool weight_input = false;  // the routing weight scales an expert's input, not its output
+};
+
+// For a group size or a number of rows: all of them, or what the format or the shapes imply.
+constexpr int64_t kWhole = -1, kImplied = 0;
+
+// Quantized values as checkpoints hold them: row-major [B, N, K], lowest bits first.
+struct Codes {
+  const DLTensor* codes = nullptr;
+  const DLTensor* scales = nullptr;  // [B, N or fewer, groups], or swizzled [B, bytes]
+  const DLTensor* zeros = nullptr;   // shaped like `scales`; uint8 zero points or float offsets
+  const DLTensor* global_scale = nullptr;  // [B], [B, 2], or [B, N] for one per row
+  Format format = Format::Plain;
+  int64_t columns = kImplied, group_size = kImplied;
+  ScaleLayout scale_layout = ScaleLayout::LINEAR;
+};
+
+struct Batch {
+  const DLTensor *x = nullptr, *topk_weights = nullptr, *topk_indices = nullptr;
+  Format activation_quant = Format::Plain;
+  // In place of x, if it has a format: [1, T, H], and the type that it stands for.
+  Codes quantized_x;
+  DLDataType dtype{};
+};
+
+// These three look at shapes, types and alignment only, so `data` may be null.
+void check(const Experts& experts);
+int64_t workspace_size(const Batch& batch, const Experts& experts);
+std::string explain(const Batch& batch, const Experts& experts);
+
+void fused_moe(const Batch& batch, const Experts& experts, const DLTensor& out,
+               const DLTensor& workspace, Stream stream = nullptr);
+
+struct Routing {
+  int64_t top_k = 0;
+  Score score = Score::Softmax;
+  bool renormalize = true;
+  const DLTensor* bias = nullptr;  // [E]; changes the selection, never the weights
+  BiasTarget bias_on = BiasTarget::Score;
+  int64_t n_group = 1, topk_group = 1;
+  GroupScore group_score = GroupScore::Top2;
+  float scale = 1;
+};
+
+void check(const DLTensor& logits, const Routing& routing);
+void route(const DLTensor& logits, const Routing& routing, const DLTensor& topk_weights,
+           const DLTensor& topk_indices, const DLTensor* routing_replay_out = nullptr,
+           Stream stream = nullptr);
+
+// The shape and type of a tensor for the caller to allocate; an empty shape means none.
+struct TensorSpec {
+  std::vector<int64_t> shape;
+  DLDataType dtype{};
+};
+
+struct Quantizer {
+  Format format = Format::Plain;
+  int64_t group_size = kImplied;
+  int64_t block_rows = kImplied;  // rows that share an FP8 scale: 1, 128 or all
+  bool symmetric = true;
+  bool per_token = false;  // NVFP4: a global scale for each row
+  ScaleRule scale_rule = ScaleRule::Floor;
+  ScaleLayout scale_layout = ScaleLayout::LINEAR;
+  const DLTensor* global_scale = nullptr;  // NVFP4: [B], to use in place of a measured one
+};
+
+// What to allocate for a `Codes` or for a `Weights`.
+struct QuantizedSpec {
+  TensorSpec data, scales, zeros, global_scale, scale_bounds;
+};
+
+// Floating point [B, N, K] to codes, and back to any floating-point type.
+QuantizedSpec encoded_spec(const DLTensor& values, const Quantizer& quantizer);
+void encode(const DLTensor& values, const Quantizer& quantizer, const Codes& out,
+            Stream stream = nullptr);
+TensorSpec decoded_spec(const Codes& codes);
+void decode(const Codes& codes, const DLTensor& out, Stream stream = nullptr);
+
+// Codes to the layout that the kernels read. Eight-bit codes and the global scale are used in
+// place, so their specs are empty and `out` takes the tensors of `codes`.
+QuantizedSpec packed_spec(const Codes& codes);
+void pack(const Codes& codes, const Weights& out, Stream stream = nullptr);
+
+// The values that the weights stand for, into [E, N, K].
+void dequantize(const Weights& weights, const DLTensor& out, Stream stream = nullptr);
+
+// 0 restores the default: OpenMP's setting if the process uses OpenMP, else its CPU affinity.
+void set_num_threads(int threads);
+
+struct Support {
+  std::string device, format, activation_quant, dtype;
+  std::string operand;  // the type that the GEMMs multiply in
+};
+
+struct Capabilities {
+  std::string version, cpu_isa;
+  int cpu_threads = 0;
+  std::vector<std::string> cuda_devices;
+  std::string cuda_error;  // why there are none
+  std::vector<Support> support;
+};
+
+Capabilities capabilities();
+
+}  // namespace moekern
+#pragma GCC visibility pop

@@ -1,0 +1,35 @@
+// The one rule that picks a GEMM for a device, weights and activations.
+#pragma once
+
+#include "core/layer.h"
+#include "cpu/isa.h"
+
+namespace moekern {
+
+constexpr Format kActivationFormats[] = {Format::Plain, Format::Int8,  Format::Fp8,
+                                         Format::Mxfp8, Format::Mxfp4, Format::Nvfp4};
+
+// The type that a GEMM multiplies in. Float32 serves every combination, so the rule is total;
+// a 16-bit type is chosen where the device has one and it costs no precision that was asked for.
+inline Element operand_type(bool cuda, Element weights, Element x, InputRounding rounding) {
+  const Element carrier = rounding ? Element::BF16 : x;
+  if (is_plain(weights) && weights != carrier) return Element::F32;
+  if (cuda) return carrier;
+  return carrier == Element::BF16 && cpu::has_bf16_dot() ? Element::BF16 : Element::F32;
+}
+
+// The GPU's copy engines want rows in order and aligned to 16 bytes.
+inline bool suits_copy_engine(const Matrix& m) {
+  if (is_packed(m.element())) return true;
+  const i64* stride = m.codes.stride;
+  const View rows{m.codes.data, {stride[1], stride[2]}, m.element()};
+  return has_aligned_rows(rows, m.columns) && stride[1] >= m.columns * stride[2] &&
+         stride[0] % 16 == 0 && stride[0] >= m.rows * stride[1];
+}
+
+inline Element operand_type(bool cuda, const Matrix& weights, Element x, InputRounding rounding) {
+  if (cuda && !suits_copy_engine(weights)) return Element::F32;
+  return operand_type(cuda, weights.element(), x, rounding);
+}
+
+}  // namespace moekern

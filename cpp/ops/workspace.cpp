@@ -1,0 +1,65 @@
+#include "ops/workspace.h"
+
+#include <initializer_list>
+
+#include "cpu/staging.h"
+
+namespace moekern {
+namespace {
+
+constexpr i64 kAlignment = 256;
+// Each chunk reads the weights again, which a GPU needs far more tokens than a CPU to hide.
+constexpr i64 kCudaBudget = 1000 << 20, kCpuBudget = 256 << 20;
+// Every block of the GPU's sort reads all ids of a chunk.
+constexpr int kMaxChunkRoutes = 1 << 17;
+
+}  // namespace
+
+Workspace::Workspace(const LayerCall& call, i64 tokens, bool cuda, bool holds_x) : cuda_(cuda), holds_x_(holds_x) {
+  LayerCall scratch = call;
+  // Sizes are linear in the tokens, apart from padding and the tile list, which `fixed` covers.
+  const i64 fixed = 16 * kAlignment + 20 * (call.experts() + kTileProgress);
+  const i64 sample = kAlignment, per_token = ceil_div(lay_out(scratch, sample, 0), sample);
+  const i64 most = lesser<i64>(((cuda ? kCudaBudget : kCpuBudget) - fixed) / per_token,
+                               kMaxChunkRoutes / greater(call.top_k, 1));
+  const i64 capacity = greater<i64>(lesser(tokens, most), 1);
+  bytes_ = lay_out(scratch, capacity, 0) + kAlignment;
+  chunk_tokens_ = tokens > capacity ? ceil_div(tokens, ceil_div(tokens, capacity)) : capacity;
+}
+
+void Workspace::assign(LayerCall& call, u8* memory) const {
+  lay_out(call, chunk_tokens_, round_up(reinterpret_cast<uintptr_t>(memory), kAlignment));
+}
+
+i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
+  uintptr_t end = base;
+  const auto take = [&](auto*& pointer, i64 count) {
+    pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(end);
+    end += round_up<i64>(count * sizeof *pointer, kAlignment);
+  };
+  const auto padded = [](const Rows& rows, int columns) {
+    return i64(round_up(columns, kRowPadding)) * bytes_of(rows.type);
+  };
+  const i64 routes = i64(tokens) * call.top_k;
+  const int tiles = most_tiles(routes, call.experts(), kSmallestTileLimit);
+  take(call.sorting.token_of_row, routes);
+  take(call.sorting.row_of_route, routes);
+  take(call.sorting.tiles, tiles);
+  take(call.sorting.counters, kTileProgress + tiles);
+  take(call.row_scales, routes);
+  if (holds_x_) take(call.x.data, call.x.stride[0] * tokens);
+
+  for (Projection* p : {&call.fc1, &call.fc2}) {
+    const int columns = p->weights.columns;
+    p->input.stride = cuda_ ? padded(p->input, columns) : cpu::staged_stride(p->input.type, columns);
+    take(p->input.data, p->input.stride * (p == &call.fc2 || call.input_per_row() ? routes : tokens));
+    p->output.stride = padded(p->output, p->weights.rows);
+  }
+  // FC1's raw output is dead before FC2 writes.
+  const i64 raw_stride = call.fused_activation ? 0 : call.fc1.output.stride;
+  take(call.fc2.output.data, routes * greater(raw_stride, call.fc2.output.stride));
+  call.fc1.output.data = call.fc2.output.data;
+  return end - base;
+}
+
+}  // namespace moekern

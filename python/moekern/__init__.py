@@ -1,0 +1,39 @@
+"""A fused Mixture-of-Experts layer for CPUs and NVIDIA GPUs."""
+
+from . import _runtime  # noqa: F401  (must come before _core)
+
+# isort: split
+from . import reference
+from ._core import (
+    VERSION,
+    ActivationType,
+    Capabilities,
+    ScaleLayout,
+    capabilities,
+    set_num_threads,
+)
+from .experts import Experts
+from .layer import explain, fused_moe, workspace_size
+from .quantization import Codes, Quantized, dequantize, encode, quantize
+from .routing import route
+
+__version__ = VERSION
+
+__all__ = [
+    "ActivationType",
+    "Capabilities",
+    "Codes",
+    "Experts",
+    "Quantized",
+    "ScaleLayout",
+    "capabilities",
+    "dequantize",
+    "encode",
+    "explain",
+    "fused_moe",
+    "quantize",
+    "reference",
+    "route",
+    "set_num_threads",
+    "workspace_size",
+]

@@ -1,0 +1,34 @@
+"""Runs an op at once, for the frameworks whose arrays are plain memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..signatures import Array, Arrays, Attributes, Describe, Op
+
+
+@dataclass(frozen=True)
+class Eager:
+    call: Callable[[str, Sequence[Any]], Any]  # an export, on what `convert` gives
+    convert: Callable[[Arrays], Sequence[Any]]
+    describe: Describe
+    empty: Callable[[Array, Sequence[int], Any], Array]  # on the device of the first argument
+
+    def allocate(self, op: Op, arrays: Arrays, attributes: Attributes, given: Arrays) -> list[Any]:
+        """The caller's outputs, and new ones for the rest."""
+        outputs = [*given[: len(op.outputs)]] or [None] * len(op.outputs)
+        for index, spec in enumerate(op.specs(arrays, attributes, self.describe)):
+            if outputs[index] is None and spec is not None:
+                outputs[index] = self.empty(arrays[0], *spec)
+        return outputs
+
+    def run(self, op: Op, arrays: Arrays, attributes: Attributes, given: Arrays) -> Arrays:
+        inputs = (*self.convert(arrays), *attributes)
+        written = outputs = self.allocate(op, arrays, attributes, given)
+        if op.has_workspace and op.check:
+            workspace = given[-1] if given else None
+            if workspace is None:
+                workspace = self.empty(arrays[0], (self.call(op.check, inputs),), "uint8")
+            written = [*outputs, workspace]
+        self.call(op.name, (*inputs, *self.convert(written)))
+        return outputs

@@ -1,0 +1,35 @@
+"""Turns Python options into the plain types that the ops take. C++ checks their values."""
+
+import operator
+from typing import Any
+
+from . import frameworks
+from .signatures import Array
+
+
+def text(name: str, value: str | None) -> str:
+    if value is not None and not (isinstance(value, str) and value.isidentifier()):
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be a name, got {value!r}")
+    return value or ""
+
+
+def integer(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+def size(name: str, value: int | None) -> int:
+    """0 asks the op for the size that the format or the shapes imply."""
+    if value == 0:
+        raise ValueError(f"{name} must not be 0")
+    return 0 if value is None else integer(name, value)
+
+
+def per_expert(value: Any, like: Array) -> Array | None:
+    """An array as it is, and a number or a list as float32, one for each matrix of `like`."""
+    if value is None or getattr(value, "ndim", 0) > 0:
+        return value
+    shape = (len(value),) if isinstance(value, list | tuple) else like.shape[:1]
+    return frameworks.of(like).floats(value, like, shape)

@@ -1,0 +1,99 @@
+"""The layer's formula."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._core import ActivationType
+from ..experts import Experts
+from ..frameworks import to_numpy
+from ..signatures import Array
+from .formats import Floats, floats, matrix, round_rows
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _times_share(x: Floats, share: Floats) -> Floats:
+    return np.where(share == 0, 0, x * share)
+
+
+def _silu(x: Floats, alpha: float = 1) -> Floats:
+    return _times_share(x, sigmoid(alpha * x))
+
+
+def _gelu(x: Floats) -> Floats:
+    return _times_share(x, np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2)
+
+
+def _gelu_tanh(x: Floats) -> Floats:
+    return _times_share(x, sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _swiglu(g: Floats, u: Floats, alpha: float = 1, beta: float = 0, limit: float = math.inf) -> Floats:
+    return _silu(np.minimum(g, limit), alpha) * (np.clip(u, -limit, limit) + beta)
+
+
+def _situ(g: Floats, u: Floats, alpha: float = 4, beta: float = 25) -> Floats:
+    return alpha * np.tanh(g / alpha) * sigmoid(g) * beta * np.tanh(u / beta)
+
+
+_ACTIVATIONS: dict[ActivationType, Callable[..., Floats]] = {
+    ActivationType.Gelu: _gelu,
+    ActivationType.Relu: lambda x: np.maximum(x, 0),
+    ActivationType.Silu: _silu,
+    ActivationType.Swiglu: _swiglu,
+    ActivationType.Geglu: lambda g, u: _gelu(g) * u,
+    ActivationType.SwigluBias: _swiglu,
+    ActivationType.Relu2: lambda x: np.maximum(x, 0) ** 2,
+    ActivationType.Identity: lambda x: x,
+    ActivationType.SwigluStep: lambda g, u, limit=7: np.minimum(_silu(g), limit) * np.clip(u, -limit, limit),
+    ActivationType.GegluTanh: lambda g, u: _gelu_tanh(g) * u,
+    ActivationType.GeluTanh: _gelu_tanh,
+    ActivationType.Situ: _situ,
+}
+
+
+def activate(h: Floats, activation: ActivationType, gate_layout: str | None, **parameters: float) -> Floats:
+    """Apply an activation to FC1's output, `[rows, 2 * I]` if it is gated."""
+    if gate_layout is None:
+        operands = [h]
+    elif gate_layout == "interleaved":
+        operands = [h[:, 0::2], h[:, 1::2]]
+    else:
+        operands = np.split(h, 2, axis=1)[:: 1 if gate_layout == "gate_up" else -1]
+    return _ACTIVATIONS[activation](*operands, **parameters)
+
+
+def _expert(experts: Experts, index: int, x: Floats, weights: Floats, rounding: str | None) -> Floats:
+    def value(name: str) -> float | None:
+        array = getattr(experts, name)
+        return None if array is None else float(floats(array)[index])
+
+    def project(name: str, rows: Floats, factor: Floats | float) -> Floats:
+        if rounding:
+            rows = round_rows(rows, rounding, value(f"{name}_input_scale"))
+        bias = getattr(experts, f"{name}_bias")
+        product = factor * (rows @ matrix(getattr(experts, name), index).T)
+        return product if bias is None else product + floats(bias[index])
+
+    parameters = {name: v for name in ("alpha", "beta", "limit") if (v := value(name)) is not None}
+    h = project("fc1", x, weights if experts.weight_input else 1)
+    y = project("fc2", activate(h, experts.activation, experts.gate_layout, **parameters), 1)
+    return y if experts.weight_input else weights * y
+
+
+@np.errstate(all="ignore")
+def fused_moe(
+    x: Array, experts: Experts, topk_weights: Array, topk_indices: Array, *, activation_quant: str | None = None
+) -> Floats:
+    """The layer, with nothing rounded but what `activation_quant` asks for."""
+    rows, weights, ids = floats(x), floats(topk_weights), to_numpy(topk_indices)
+    y = np.zeros_like(rows)
+    for index in np.unique(ids[(ids >= 0) & (ids < experts.fc1.shape[0])]):
+        tokens, slots = np.nonzero(ids == index)
+        terms = _expert(experts, int(index), rows[tokens], weights[tokens, slots, None], activation_quant)
+        np.add.at(y, tokens, terms)
+    return y
