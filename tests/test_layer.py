@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import fronts
 import moekern as mk
 from layers import (
     ACTIVATIONS, BF16, FORMATS, GATE_LAYOUTS, PLAIN, TOLERANCE, assert_same_bits, check, make_call, make_experts,
@@ -206,3 +207,12 @@ def test_quantized_input(device, format, options, dtype, tokens):
     # Only FC2's input is left to round: FC1's static scale would clip everything.
     errors = row_errors(device.fused_moe(codes, *rest, activation_quant="fp8"), y.astype("float64"))
     assert ((errors > 0.01) & (errors < 0.05)).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", PLAIN + FORMATS)
+@pytest.mark.parametrize("dtype", PLAIN)
+def test_the_cpu_and_the_gpu_agree(format, dtype):
+    call = make_call(make_experts(format, biases=(True, True)), 75, dtype=dtype)
+    on_cpu = fronts.NUMPY.fused_moe(*call).astype("float64")
+    assert row_errors(fronts.TORCH_CUDA.fused_moe(*call), on_cpu).max() < TOLERANCE[dtype]

@@ -20,6 +20,7 @@ struct Decoder {
   static constexpr int kBits = bits_of(kElement), kPlanes = kPacked && kBits != 6 ? 8 / kBits : 1;
   static constexpr bool kSmallFloat = kPacked && !is_integer(kElement);
   static constexpr bool kFixedGroup = kSmallFloat || kScaling == Scaling::Direct;
+  static constexpr int kDirectBytes = bytes_of(direct_scale_type(kElement));
   using P = Pairs<kOperand>;
 
   // Masking a code gives its value times 2^kUnit for free. Scales are raised by a gain of their
@@ -31,13 +32,27 @@ struct Decoder {
                                                       : 0;
   static constexpr int kTop = lesser(P::kBias, (P::kBf16 ? -6 : 6) - kUnit);
 
+  // A row's only scale is left to the epilogue, so that its weights are not rounded at all.
+  MOEKERN_DEVICE static bool scales_last(const Matrix& m) {
+    return kEntryBytes > 0 && !kFixedGroup && m.groups() == 1 && !m.zeros;
+  }
+
   MOEKERN_DEVICE static int gain(const Matrix& m, int expert) {
     if (kScaling == Scaling::None) return 0;
-    return max(min(kTop - 1 - exponent_of(m.scale_bounds[expert]), 127), -126);
+    return max(min(kTop - 1 - exponent_of(scales_last(m) ? 1 : m.scale_bounds[expert]), 127), -126);
   }
-  MOEKERN_DEVICE static float undo(int gain) {
+  // What a row's sums are yet to be multiplied by.
+  MOEKERN_DEVICE static float remaining_scale(const Matrix& m, int expert, int row, int gain) {
+    if (kScaling == Scaling::None) return 1;
     const int exponent = -(gain + kUnit);
-    return kScaling == Scaling::None ? 1 : power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+    float scale = power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+    if (scales_last(m) && row < m.rows) {
+      with_element<Element::F32, Element::BF16, Element::F16, Element::E8M0>(m.scales.type, [&](auto tag) {
+        constexpr Element kType = decltype(tag)::kValue;
+        scale *= value_of(kType, load_code(kType, m.scales.at(expert, row / kPanelRows) + row % kPanelRows * bytes_of(kType)));
+      });
+    }
+    return scale;
   }
 
   // Of one group, for the two rows of a pair.
@@ -98,11 +113,10 @@ class ScaleTable {
   MOEKERN_DEVICE ScaleTable(const Matrix& m, u32 table, int gain)
       : m_(m), table_(table), gain_(power_of_two(gain)) {}
 
-  // `scales` and `zeros` are where the span's first group has pair lane % kPairs. Groups from
-  // `valid` on hold anything, and get a scale of zero.
-  MOEKERN_DEVICE void fill(u32 scales, u32 zeros, int valid) const {
+  // `scales` and `zeros` are where the span's first group has pair lane % kPairs.
+  MOEKERN_DEVICE void fill(u32 scales, u32 zeros) const {
     if constexpr (D::kEntryBytes > 0) {
-      const auto convert = [&](auto tag) { fill_from<decltype(tag)::kValue>(scales, zeros, valid); };
+      const auto convert = [&](auto tag) { fill_from<decltype(tag)::kValue>(scales, zeros); };
       __syncwarp();
       if constexpr (D::kSmallFloat) {
         convert(ElementTag<D::kStep == 32 ? Element::E8M0 : Element::E4M3>{});
@@ -115,14 +129,16 @@ class ScaleTable {
   }
 
   // `stored` is where the span's first group has this pair's scales.
-  MOEKERN_DEVICE typename D::Scales at(int pair, int column, u32 stored, int valid) const {
+  MOEKERN_DEVICE typename D::Scales at(int pair, int column, u32 stored) const {
     const int group = D::kFixedGroup ? column / D::kStep : column >> m_.group_shift;
     const u32 entry = table_ + (group * kPairs + pair) * D::kEntryBytes;
     if constexpr (D::kScaling == Scaling::None) {
       return {};
     } else if constexpr (D::kScaling == Scaling::Direct) {
-      const u32 scales = load_shared_32(stored + group * 2 * kPanelRows);
-      return D::expand(D::P::multiply(group == 0 || group < valid ? scales : 0, D::P::pack(gain_, gain_)));
+      // An e8m0 is a bf16's exponent. Its smallest code becomes 0, and its NaN infinity.
+      const u32 address = stored + group * kPanelRows * D::kDirectBytes;
+      const u32 scales = D::kDirectBytes == 2 ? load_shared_32(address) : __byte_perm(load_shared_16(address), 0, 0x4140) * 128;
+      return D::expand(D::P::multiply(scales, D::P::pack(gain_, gain_)));
     } else if constexpr (D::kAffine) {
       const uint4 words = load_shared_128(entry);
       return {{words.x}, words.y, words.z};
@@ -133,18 +149,19 @@ class ScaleTable {
 
  private:
   template <Element kType>
-  MOEKERN_DEVICE void fill_from(u32 scales, u32 zeros, int valid) const {
+  MOEKERN_DEVICE void fill_from(u32 scales, u32 zeros) const {
     const int groups = D::kFixedGroup ? kSpan / D::kStep : group_count(kSpan, m_.group_shift);
     constexpr int kUnroll = D::kFixedGroup ? 4 : 1;
 #pragma unroll kUnroll
     for (int first = 0; first < groups; first += 32 / kPairs) {
       const int group = first + lane_index() / kPairs;
       if (!D::kFixedGroup && group >= groups) break;
-      const float2 scale = load_pair<kType>(scales + group * kPanelRows * bytes_of(kType));
+      float2 scale = load_pair<kType>(scales + group * kPanelRows * bytes_of(kType));
+      if (D::scales_last(m_)) scale = {1, 1};
       const u32 entry = table_ + (first * kPairs + lane_index()) * D::kEntryBytes;
-      const u32 raised = group < valid ? D::P::pack(scale.x * gain_, scale.y * gain_) : 0;
+      const u32 raised = D::P::pack(scale.x * gain_, scale.y * gain_);
       if constexpr (D::kAffine) {
-        const uint2 shifts = group < valid ? zero_and_offset(zeros + group * cell_bytes(m_.zeros)) : uint2{};
+        const uint2 shifts = zero_and_offset(zeros + group * cell_bytes(m_.zeros), scale);
         store_shared(entry, uint4{raised, shifts.x, shifts.y, 0});
       } else {
         store_shared(entry, raised);
@@ -152,14 +169,21 @@ class ScaleTable {
     }
   }
 
-  MOEKERN_DEVICE uint2 zero_and_offset(u32 address) const {
+  MOEKERN_DEVICE uint2 zero_and_offset(u32 address, float2 scale) const {
     constexpr float kMiddle = middle_code(D::kElement);
     float2 zero = {kMiddle, kMiddle}, offset = {};
     if (m_.zeros && m_.zeros.type == Element::Int8) {
       zero = load_pair<Element::Int8>(address);
     } else if (m_.zeros) {
-      zero = {};
       with_plain(m_.zeros.type, [&](auto tag) { offset = load_pair<decltype(tag)::kValue>(address); });
+      // Most of an offset becomes a zero point, which is exact. Otherwise the rounding errors of
+      // the scale and the offset would stay while their terms cancel.
+      const auto split = [](float& offset, float scale) {
+        const float point = rintf(fminf(fmaxf(__fdividef(-offset, scale), 0), 2 * kMiddle - 1));
+        offset = fmaf(point, scale, offset);
+        return point;
+      };
+      zero = {split(offset.x, scale.x), split(offset.y, scale.y)};
     }
     const float unit = power_of_two(D::kUnit);
     return {D::P::pack(zero.x * -unit, zero.y * -unit), D::P::pack(offset.x * gain_ * unit, offset.y * gain_ * unit)};

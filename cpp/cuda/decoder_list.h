@@ -8,7 +8,7 @@ namespace moekern::cuda {
 // How scales reach the K loop.
 enum class Scaling {
   None,
-  Direct,  // bf16 scales in groups of 128, read as they are stored
+  Direct,  // in groups of one step, read as they are stored: e8m0, or bf16 for integers
   Scaled,  // any scales, converted to a small table first
   Affine,  // likewise, with zero points or offsets
 };
@@ -35,9 +35,9 @@ inline constexpr DecoderKind kDecoders[] = {
     {Element::Int4, Element::BF16, 16, Scaling::Affine, false},
     {Element::Int2, Element::BF16, 16, Scaling::Affine, false},
     {Element::Int8, Element::BF16, 16, Scaling::Affine, false},
-    {Element::E2M1, Element::BF16, 32, Scaling::Scaled, true},
+    {Element::E2M1, Element::BF16, 32, Scaling::Direct, true},
     {Element::E2M1, Element::BF16, 16, Scaling::Scaled, true},
-    {Element::E2M3, Element::BF16, 32, Scaling::Scaled, false},
+    {Element::E2M3, Element::BF16, 32, Scaling::Direct, false},
     {Element::E4M3, Element::BF16, 16, Scaling::Scaled, false},
     {Element::F16, Element::F16, 128, Scaling::None, false},
     {Element::Int4, Element::F16, 16, Scaling::Affine, false},
@@ -51,13 +51,17 @@ inline constexpr DecoderKind kDecoders[] = {
 };
 constexpr int kDecoderCount = sizeof kDecoders / sizeof *kDecoders;
 
+MOEKERN_INLINE constexpr Element direct_scale_type(Element element) {
+  return is_integer(element) ? Element::BF16 : Element::E8M0;
+}
+
 // Returns -1 for the float32 operand, which has one kernel for all formats.
 inline int find_decoder(const Matrix& m, Element operand) {
   for (int i = 0; i < kDecoderCount; ++i) {
     const DecoderKind& kind = kDecoders[i];
     if (kind.element != m.element() || kind.operand != operand) continue;
     if (1 << m.group_shift < kind.step || (m.zeros && kind.scaling != Scaling::Affine)) continue;
-    const bool as_stored = m.scales.type == Element::BF16 && 1 << m.group_shift == kind.step;
+    const bool as_stored = m.scales.type == direct_scale_type(kind.element) && 1 << m.group_shift == kind.step;
     if (kind.scaling != Scaling::Direct || as_stored) return i;
   }
   return -1;

@@ -22,6 +22,12 @@ struct Finish {
   MOEKERN_DEVICE float operator()(float sum) const { return fmaf(sum, factor, bias); }
 };
 
+// For a row that the decoder D has multiplied.
+template <class D>
+MOEKERN_DEVICE Finish finish_of(const LayerCall& call, int fc, int expert, int row, int gain) {
+  return {call, fc, expert, row, D::remaining_scale(call.projection(fc).weights, expert, row, gain)};
+}
+
 // What restores a row of the input, if it was scaled to fit fp16.
 MOEKERN_DEVICE float input_scale(const LayerCall& call, int fc, int row) {
   return fc == kFc2 && call.fc2.input.type == Element::F16 ? __ldcg(call.row_scales + row) : 1;

@@ -35,7 +35,7 @@ class Schedule {
         step(first == kFc1 ? "streaming fc1 (mma.sync)" : "streaming fc2 and combine (mma.sync)", [&](const Launcher& launch) {
           const StreamShape& s = first == kFc1 ? streaming->fc1 : streaming->fc2;
           const auto kernel = device_.hopper ? hopper::streaming_kernel : ampere::streaming_kernel;
-          launch(kernel(decoder, first), {s.blocks, 32 * s.warps, s.shared_bytes}, call_, s);
+          launch(kernel(decoder, first), {s.blocks.value, 32 * s.warps, s.shared_bytes}, call_, s);
         });
       } else if (decoder < 0) {
         step("float32 gemm", [&](const Launcher& launch) { multiply_float32(launch, call_, first, limit); });

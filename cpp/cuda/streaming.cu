@@ -13,23 +13,36 @@ extern __shared__ __align__(128) u8 shared[];
 
 MOEKERN_DEVICE StreamControl& control() { return *reinterpret_cast<StreamControl*>(shared); }
 
-// A warp holds the experts of routes `lane` and `lane + 32`.
+// The first warp holds the experts of routes `lane` and `lane + 32`.
 struct RouteExperts {
+  const u32* address[2];
   int expert[2];
 
-  MOEKERN_DEVICE explicit RouteExperts(const LayerCall& call) {
+  MOEKERN_DEVICE RouteExperts(const LayerCall& call, Divisor top_k) {
     for (int i = 0; i < 2; ++i) {
-      const int route = 32 * i + lane_index();
-      expert[i] = threadIdx.x < 32 && route < call.routes() ? call.expert_of(route) : -1;
+      const int route = min(32 * i + lane_index(), call.routes() - 1), token = top_k.quotient(route);
+      address[i] = &call.topk_indices.as<u32>(token, route - token * top_k.value);
+      asm volatile("" : "+l"(address[i]));  // ready before any wait
+    }
+  }
+
+  MOEKERN_DEVICE void load(const LayerCall& call) {
+    for (int i = 0; i < 2; ++i) {
+      const bool mine = threadIdx.x < 32 && 32 * i + threadIdx.x < call.routes();
+      expert[i] = mine ? __ldcg(address[i]) : -1;
     }
   }
 };
 
 // Every block sorts the routes itself, which is quicker than a kernel that does it once.
-MOEKERN_DEVICE void group_into_tiles(const RouteExperts& routes, int count) {
+MOEKERN_DEVICE void group_into_tiles(const LayerCall& call, RouteExperts routes) {
   StreamControl& c = control();
   const int lane = lane_index();
-  int rank[2] = {}, leader[2] = {};  // among the routes to this expert, and the first of this tile
+  for (int& expert : routes.expert) expert = call.expert_with(expert);
+  // A route's rank among those to its expert, and the first route of its tile. One token seldom
+  // repeats an expert, so its routes each get a tile without a search.
+  const int count = call.tokens == 1 ? 0 : call.routes();
+  int rank[2] = {count == 0, count == 0}, leader[2] = {lane, 32 + lane};
 #pragma unroll 4
   for (int other = 0; other < count; ++other) {
     const int expert = __shfl_sync(kAllLanes, other < 32 ? routes.expert[0] : routes.expert[1], other);
@@ -85,12 +98,12 @@ MOEKERN_DEVICE void request_inputs(const Projection& p, const StreamShape& shape
   commit_copies();
 }
 
-// The input rows of the routes in a range of tiles. `per_row` routes share a row.
-MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, int per_row) {
+// The input rows of the routes in a range of tiles.
+MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, Divisor top_k, bool by_token) {
   u64 rows = 0;
   for (int route = lane_index(); route < kStreamRoutes; route += 32) {
     const int tile = control().tile_of_route[route];
-    if (tile >= first && tile <= last) rows |= 1ull << route / per_row;
+    if (tile >= first && tile <= last) rows |= 1ull << (by_token ? top_k.quotient(route) : route);
   }
   return __reduce_or_sync(kAllLanes, u32(rows)) | u64(__reduce_or_sync(kAllLanes, u32(rows >> 32))) << 32;
 }
@@ -98,16 +111,16 @@ MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, int per_row) {
 // Runs this warp's tasks. Calls store(tile, panel, sums) with the finished sums of each.
 template <class D, class Store>
 MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& shape, const Tasks& tasks,
-                              PanelStream<D>& stream, int routes_per_row, Store store) {
+                              PanelStream<D>& stream, bool by_token, Store store) {
   const StreamControl& c = control();
   const int lane = lane_index();
 #pragma unroll 1
   for (int task = tasks.begin + warp_index(); task < tasks.end; task += shape.warps) {
     const int tile = tasks.tile(task), panel = tasks.panel(task, tile), gain = c.gain[tile];
     if (shape.release == 2 && task + shape.warps >= tasks.end) let_next_kernel_start();
-    const int row = panel * kPanelRows + lane / 4 * 2, input = c.routes[tile][lane % 8] / u32(routes_per_row);
-    const Finish finish[2] = {{call, fc, c.expert[tile], row, D::undo(gain)},
-                              {call, fc, c.expert[tile], row + 1, D::undo(gain)}};
+    const int row = panel * kPanelRows + lane / 4 * 2, route = c.routes[tile][lane % 8];
+    const int input = by_token ? shape.top_k.quotient(route) : route;
+    const Finish finish[2] = {finish_of<D>(call, fc, c.expert[tile], row, gain), finish_of<D>(call, fc, c.expert[tile], row + 1, gain)};
     float sum[4] = {};
     stream.accumulate(sum, shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16, gain);
     for (int i = 0; i < 4; ++i) {
@@ -140,26 +153,26 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, fl
 template <class D>
 __global__ void __maxnreg__(64) fc1_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
   const Matrix& m = call.fc1.weights;
-  const int routes_per_row = call.input_per_row() ? 1 : call.top_k;
-  const bool one_row = call.routes() == routes_per_row;
+  const bool by_token = !call.input_per_row(), one_row = by_token && call.tokens == 1;
+  RouteExperts routes(call, shape.top_k);
   PanelStream<D>::init_barriers(control());
   wait_for_previous_kernel();
   // FC2 reads the ids as soon as it starts, so it must not start before the wait above has ended.
   if (shape.release == 0) let_next_kernel_start();
-  const RouteExperts routes(call);
+  routes.load(call);
   if (one_row) request_inputs(call.fc1, shape, 1);
-  if (threadIdx.x < 32) group_into_tiles(routes, call.routes());
+  if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
   // A block takes consecutive tasks, so it meets few experts and needs few tokens.
-  const int total = warp_uniform(control().tiles) * m.panels(), teams = ceil_div(total, 2);
-  const auto first_task = [&](u32 block) { return min(2 * int(teams * block / gridDim.x), total); };
+  const int total = warp_uniform(control().tiles) * shape.tasks_per_tile.value, teams = (total + 1) >> 1;
+  const auto first_task = [&](int block) { return min(2 * shape.blocks.quotient(teams * block), total); };
   const bool paired = call.fused_activation && call.activation.two_ranges();
-  const Tasks tasks{first_task(blockIdx.x), first_task(blockIdx.x + 1), m.panels(),
-                    paired ? call.activation.gate_row(0, call.inner()) / kPanelRows : 0, paired,
+  const Tasks tasks{first_task(blockIdx.x), first_task(blockIdx.x + 1), shape.tasks_per_tile,
+                    paired ? call.activation.gate_row(0, call.inner()) / kPanelRows : 0, m.panels() - 1, paired,
                     call.activation.up_row(0, call.inner()) / kPanelRows};
   if (!one_row && tasks.begin < tasks.end) {
-    request_inputs(call.fc1, shape, rows_of_tiles(tasks.tile(tasks.begin), tasks.tile(tasks.end - 1), routes_per_row));
+    request_inputs(call.fc1, shape, rows_of_tiles(tasks.tile(tasks.begin), tasks.tile(tasks.end - 1), shape.top_k, by_token));
   }
   PanelStream<D> stream(m, shape, control(), tasks);
   load_gains<D>(m);
@@ -167,7 +180,7 @@ __global__ void __maxnreg__(64) fc1_kernel(const __grid_constant__ LayerCall cal
   __syncthreads();
   if (shape.release == 1) let_next_kernel_start();
 
-  run_tasks(call, kFc1, shape, tasks, stream, routes_per_row, [&](int tile, int row, float (&sum)[4]) {
+  run_tasks(call, kFc1, shape, tasks, stream, by_token, [&](int tile, int row, float (&sum)[4]) {
     if (D::kOperand != Element::BF16 || !call.fused_activation) {
       for (int i = 0; i < 2; ++i) {
         const u8* routes = control().routes[tile];
@@ -195,19 +208,20 @@ __global__ void __maxnreg__(64) fc2_kernel(const __grid_constant__ LayerCall cal
   const Matrix& m = call.fc2.weights;
   StreamControl& c = control();
   PanelStream<D>::init_barriers(c);
-  const RouteExperts routes(call);
-  if (threadIdx.x < 32) group_into_tiles(routes, call.routes());
+  RouteExperts routes(call, shape.top_k);
+  routes.load(call);
+  if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
-  const int first_panel = blockIdx.x * shape.panels_per_block;
-  const int panels = min(shape.panels_per_block, m.panels() - first_panel), columns = panels * kPanelRows;
-  const Tasks tasks{0, warp_uniform(c.tiles) * panels, panels, first_panel, false};
+  const Divisor panels = shape.tasks_per_tile;
+  const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
+  const Tasks tasks{0, warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1, false};
   PanelStream<D> stream(m, shape, c, tasks);
   load_gains<D>(m);
   for (int route = threadIdx.x; route < call.routes(); route += blockDim.x) {
     c.weight_of_route[route] = call.output_weight(route / call.top_k, route % call.top_k);
   }
-  const u64 wanted = rows_of_tiles(0, kStreamRoutes, 1);
+  const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
   wait_for_previous_kernel();
   request_inputs(call.fc2, shape, wanted);
   let_next_kernel_start();
@@ -215,7 +229,7 @@ __global__ void __maxnreg__(64) fc2_kernel(const __grid_constant__ LayerCall cal
   __syncthreads();
 
   float* outputs = reinterpret_cast<float*>(shared + shape.sums_at);  // [route][column]
-  run_tasks(call, kFc2, shape, tasks, stream, 1, [&](int tile, int row, float (&sum)[4]) {
+  run_tasks(call, kFc2, shape, tasks, stream, false, [&](int tile, int row, float (&sum)[4]) {
     for (int i = 0; i < 2; ++i) {
       const int column = lane_index() % 4 * 2 + i;
       float2 pair = {sum[i], sum[i + 2]};
@@ -229,7 +243,7 @@ __global__ void __maxnreg__(64) fc2_kernel(const __grid_constant__ LayerCall cal
 
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < call.tokens * columns; i += blockDim.x) {
-    const int token = i / columns, column = i % columns, row = first_panel * kPanelRows + column;
+    const int token = panels.quotient(i / kPanelRows), column = i - token * columns, row = first_panel * kPanelRows + column;
     float total = 0;
 #pragma unroll 4
     for (int route = token * call.top_k; route < (token + 1) * call.top_k; ++route) {

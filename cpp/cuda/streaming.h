@@ -26,13 +26,26 @@ struct StreamControl {
   int tiles;
 };
 
+// Division by a multiplication, for operands whose product is under 2^31. At one token the
+// instructions before the first load are a fifth of the layer's time.
+struct Divisor {
+  int value;
+  u32 multiplier;
+
+  Divisor() = default;
+  explicit Divisor(int divisor) : value(divisor), multiplier(ceil_div(1u << 31, divisor)) {}
+  MOEKERN_INLINE int quotient(int n) const { return u64(2 * u32(n)) * multiplier >> 32; }
+};
+
 // How one kernel is launched. Each warp has a ring of `depth` chunks, each of 16 rows.
 struct StreamShape {
-  int blocks, warps, depth, shared_bytes;
+  Divisor blocks, top_k;
+  Divisor tasks_per_tile;  // of FC2, within a block
+  int warps, depth, shared_bytes;
+  int chunk_groups;  // that a chunk moves on by
   int chunk_columns, chunk_bytes, scales_in_chunk, zeros_in_chunk;
   int input_stride, table_bytes;
   int inputs_at, sums_at, tables_at, rings_at;
-  int panels_per_block;  // FC2 only
   int release;
 };
 

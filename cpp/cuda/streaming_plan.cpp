@@ -16,16 +16,18 @@ class ShapePlanner {
  public:
   ShapePlanner(const LayerCall& call, int fc, const Device& device)
       : m_(call.projection(fc).weights), granule_(granule_columns(m_.element())) {
-    const int tiles = lesser(call.routes(), call.experts()), team = fc == kFc1 ? 2 : 1;
+    const int tiles = call.tokens == 1 ? call.routes() : lesser(call.routes(), call.experts()), team = fc == kFc1 ? 2 : 1;
     if (fc == kFc1) {
       const int teams = ceil_div(tiles * m_.panels(), team);
-      shape_.blocks = lesser(device.multiprocessors, teams);
-      tasks_ = team * ceil_div(teams, shape_.blocks);
+      shape_.blocks = Divisor(lesser(device.multiprocessors, teams));
+      shape_.tasks_per_tile = Divisor(m_.panels());
+      tasks_ = team * ceil_div(teams, shape_.blocks.value);
     } else {
-      shape_.panels_per_block = ceil_div(m_.panels(), device.multiprocessors);
-      shape_.blocks = ceil_div(m_.panels(), shape_.panels_per_block);
-      tasks_ = tiles * shape_.panels_per_block;
+      shape_.tasks_per_tile = Divisor(ceil_div(m_.panels(), device.multiprocessors));
+      shape_.blocks = Divisor(ceil_div(m_.panels(), shape_.tasks_per_tile.value));
+      tasks_ = tiles * shape_.tasks_per_tile.value;
     }
+    shape_.top_k = Divisor(call.top_k);
     // As few rounds of tasks as possible, all of them full.
     shape_.warps = round_up(ceil_div(tasks_, ceil_div(tasks_, kStreamWarps)), team);
     shape_.warps = tune(fc ? "W2" : "W1", shape_.warps);
@@ -39,7 +41,7 @@ class ShapePlanner {
     i64 end = round_up(sizeof(StreamControl), 128);
     const auto take = [&](i64 bytes) { return std::exchange(end, round_up(end + bytes, 128)); };
     shape_.inputs_at = take(i64(inputs) * shape_.input_stride);
-    const int sums = fc == kFc1 ? shape_.warps * kStreamTileRows : call.routes() * shape_.panels_per_block;
+    const int sums = fc == kFc1 ? shape_.warps * kStreamTileRows : call.routes() * shape_.tasks_per_tile.value;
     shape_.sums_at = take(sums * kPanelRows * sizeof(float));
     shape_.tables_at = take(shape_.warps * shape_.table_bytes);
     shape_.rings_at = lesser<i64>(end, device.shared_bytes);
@@ -73,6 +75,7 @@ class ShapePlanner {
     StreamShape s = shape_;
     s.chunk_columns = granules * granule_;
     const int groups = group_count(s.chunk_columns, m_.group_shift);
+    s.chunk_groups = m_.group_shift == kWholeRowShift ? 0 : groups;
     s.scales_in_chunk = panel_bytes(m_.element(), s.chunk_columns);
     s.zeros_in_chunk = s.scales_in_chunk + groups * cell_bytes(m_.scales);
     s.chunk_bytes = round_up(s.zeros_in_chunk + groups * cell_bytes(m_.zeros), is_packed(m_.element()) ? 16 : 128);

@@ -34,7 +34,7 @@ class StageWeights {
       const int row = pair_row(paired, pair, lane_index() / 4);
       codes_[pair] = Codes::lane_offset(row) + (D::kPacked ? row / kPanelRows * Stage<D>::kPanelBytes
                                                            : 2 * pair * kRowRangeBytes + warp() * kAtomBytes);
-      stored_[pair] = 2 * row;
+      stored_[pair] = (row / kPanelRows * kPanelRows * (Stage<D>::kColumns / D::kStep) + row % kPanelRows) * D::kDirectBytes;
     }
     const int filled = pair_row(paired, lane_index() / 8 % 2, lane_index() % 8);
     scales_ = cell(m.scales, filled), zeros_ = cell(m.zeros, filled);
@@ -42,9 +42,8 @@ class StageWeights {
 
   MOEKERN_DEVICE void fetch(const Ring& ring) {
     barrier_wait_watched(ring.full(), ring.parity);
-    if constexpr (kHopper) fence_async_proxy();  // cp.async wrote what wgmma reads
     for (int pair = 0; pair < 2; ++pair) fragments_[pair].fetch(ring.codes() + codes_[pair]);
-    table_.fill(ring.scales() + scales_, ring.zeros() + zeros_, kAllGroups);
+    table_.fill(ring.scales() + scales_, ring.zeros() + zeros_);
   }
 
   MOEKERN_DEVICE void decode(const Ring& ring, u32 (&a)[2][4], int plane) {
@@ -52,7 +51,7 @@ class StageWeights {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       if (column % D::kStep == 0) {
-        current_[pair] = table_.at(8 * pair + lane_index() / 4, column, ring.scales() + stored_[pair], kAllGroups);
+        current_[pair] = table_.at(8 * pair + lane_index() / 4, column, ring.scales() + stored_[pair]);
       }
       fragments_[pair].decode(a[pair], plane, current_[pair]);
     }
@@ -60,7 +59,7 @@ class StageWeights {
 
  private:
   using Codes = Fragments<D, Stage<D>::kColumns, kRowRangeBytes>;
-  static constexpr int kAllGroups = 1 << 30;  // the producers fill in zeros past the end of K
+  
 
   MOEKERN_DEVICE static int warp() { return threadIdx.x / 32 - kProducerWarps; }
 
@@ -75,6 +74,7 @@ MOEKERN_DEVICE void multiply_stage_wgmma(Sums<D>& sums, StageWeights<D>& weights
   // One batch of planes runs while the next is decoded. Narrow tiles need longer batches to cover
   // the latency, and have the registers for them.
   constexpr int kPlanes = Stage<D>::kColumns / kPlaneColumns, kBatch = N <= 64 ? 4 : N <= 128 ? 2 : 1;
+  fence_async_proxy();  // cp.async wrote what wgmma reads
   const u32 tokens = warp_uniform((ring.codes() + Stage<D>::kCodeBytes) / 16);
 #pragma unroll
   for (int first = 0; first < kPlanes; first += kBatch) {
@@ -118,16 +118,19 @@ MOEKERN_DEVICE void multiply_stage_mma(Sums<D>& sums, StageWeights<D>& weights, 
 }
 
 // Runs the K loop at the least width, from N up, that holds the tile.
-template <class D, int N>
+template <class D, int N, bool kWgmma = kHopper>
 MOEKERN_DEVICE void multiply(Sums<D>& sums, StageWeights<D>& weights, Ring& ring, int rows, int stages) {
-  if constexpr (N < Stage<D>::kMaxTokens) {
+  if constexpr (kWgmma && N <= 16) {
+    if (rows <= N && N <= ring.shape.mma_up_to) return multiply<D, N, false>(sums, weights, ring, rows, stages);
+  }
+  if constexpr (kWgmma == kHopper && N < Stage<D>::kMaxTokens) {
     if (rows > N) return multiply<D, width_for(kHopper, D::kAllWidths, N + 1)>(sums, weights, ring, rows, stages);
   }
 #pragma unroll 1
   do {
     weights.fetch(ring);
-    if constexpr (kHopper) multiply_stage_wgmma<D, N>(sums, weights, ring);
-    if constexpr (!kHopper) multiply_stage_mma<D, N>(sums, weights, ring);
+    if constexpr (kWgmma) multiply_stage_wgmma<D, N>(sums, weights, ring);
+    if constexpr (!kWgmma) multiply_stage_mma<D, N>(sums, weights, ring);
     if (lane_index() == 0) barrier_arrive(ring.empty());
     ring.advance();
   } while (--stages > 0);
@@ -237,7 +240,7 @@ MOEKERN_DEVICE void store_results(const LayerCall& call, const Job& job, const S
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int row = pair_row(is_paired(call, job.fc), i / 2, g) + i % 2;
-    d.finish[i] = Finish(call, job.fc, job.expert, box_row(call, job.fc, job.slice, row / kBoxRows) + row % kBoxRows, D::undo(job.gain));
+    d.finish[i] = finish_of<D>(call, job.fc, job.expert, box_row(call, job.fc, job.slice, row / kBoxRows) + row % kBoxRows, job.gain);
   }
   constexpr bool kBf16 = D::kOperand == Element::BF16;
   if (kBf16 && job.fc == kFc2 && call.fc2.output.type == Element::BF16) return store_bf16<D>(sums, call.fc2.output, d);

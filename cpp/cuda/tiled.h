@@ -45,6 +45,7 @@ struct TiledShape {
   int slices[2];  // of kSliceRows rows each
   int span;       // FC2's slices per queue item, so that a short K pays for its trip to the queue
   bool read_once;
+  int mma_up_to;
   // Shared memory: control, each stage's codes and tokens, each stage's scales and zeros, tables.
   int stages, stage_bytes;
   int scales_at, scale_stage_bytes, zeros_in_stage;

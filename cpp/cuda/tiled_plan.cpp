@@ -90,6 +90,7 @@ TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limi
     s.slices[fc] = ceil_div(m.rows, kSliceRows);
     if (device.hopper) s.maps[fc] = tensor_maps(m, is_paired(call, fc));
   }
+  s.mma_up_to = tune("MMA", 16);
   s.span = tune("SPAN", call.inner() <= 256 ? 2 : 1);
   s.read_once = tune("ONCE", call.routes() <= 2 * limit * call.experts());
   // Where two projections have different tile limits, the lesser may not be a width of this one.

@@ -105,7 +105,7 @@ class WeightLoader {
 #pragma unroll 4
       for (u32 i = 16 * lane_index(); i < kBoxPanels * bytes; i += 512) {
         const int panel = panel_ + i / bytes, byte = first_byte + i % bytes;
-        copy_async(to + i, view.at(expert_, panel) + byte, panel < m_.panels() && byte < view.stride[1], policy_);
+        copy_async(to + i, view.at(expert_, panel) + byte, panel < m_.panels() && byte < view.stride[1]);
       }
     }
   }
@@ -120,7 +120,7 @@ class WeightLoader {
       for (int i = lane_index() / 8; i < kSliceRows / 4; i += 4) {
         const int row = row_ + i * row_step_;
         const bool valid = row < m_.rows && byte < m_.columns * D::kBits / 8;
-        copy_async(to + swizzled(i, piece), m_.codes.at(expert_, row) + byte, valid, policy_);
+        copy_async(to + swizzled(i, piece), m_.codes.at(expert_, row) + byte, valid);
       }
     }
   }

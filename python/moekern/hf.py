@@ -87,7 +87,7 @@ def _weights(module: Any, device: torch.device) -> list[Any]:
 
 
 def _experts(module: Any, device: torch.device) -> Experts:
-    activation, parameters = _prepare(module)
+    activation, parameters = getattr(module, "_moekern_activation", None) or _prepare(module)
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in _weight_names(module)]
     fc1, fc2 = _weights(module, device)
     options: dict[str, Any] = dict(parameters)

@@ -1,7 +1,8 @@
 """Turns Python options into the plain types that the ops take. C++ checks their values."""
 
-import operator
 from typing import Any
+
+import numpy as np
 
 from . import frameworks
 from .signatures import Array
@@ -15,9 +16,9 @@ def text(name: str, value: str | None) -> str:
 
 
 def integer(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__"):
+    if not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    return operator.index(value)
+    return int(value)
 
 
 def size(name: str, value: int | None) -> int:

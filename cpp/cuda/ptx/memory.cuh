@@ -51,13 +51,10 @@ MOEKERN_DEVICE u64 cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-// Copies 16 bytes, or if not `valid` reads nothing and writes zeros.
+// Copies 16 bytes, or if not `valid` reads nothing and writes zeros. It takes no cache policy:
+// given one and an address with a uniform part, ptxas 13.0 emits an illegal instruction.
 MOEKERN_DEVICE void copy_async(u32 to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
-}
-MOEKERN_DEVICE void copy_async(u32 to, const void* from, bool valid, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0), "l"(policy) : "memory");
 }
 MOEKERN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 MOEKERN_DEVICE void wait_for_committed_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
