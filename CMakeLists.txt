@@ -58,7 +58,8 @@ function(add_instruction_set name)
 endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  # GCC 12 takes the placeholders inside its own AVX-512 intrinsics for mistakes.
+  add_instruction_set(avx512 -Wno-maybe-uninitialized -Wno-uninitialized -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
 endif()
 
 install(TARGETS moekern LIBRARY DESTINATION lib)

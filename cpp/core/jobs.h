@@ -115,7 +115,12 @@ struct EncodeJob {
       if (out.zeros) store(out.zeros, batch, row, group, affine.offset);
       for_each([&](const float* run, int count, int column) {
         u8* to = out.codes.at(batch, row) + stream_bytes(kElement, column);
-        write_codes<kElement>(run, count, affine(0), affine.scale * global, to);
+        const float origin = affine(0), inverse = out.global_scale ? inverse_scale(affine.scale, global) : 0;
+        if (kElement == Element::E2M1 && out.global_scale) {
+          write_codes<kElement>(run, count, to, [&](float x) { return code_of(kElement, x * inverse); });
+        } else {
+          write_codes<kElement>(run, count, to, [&](float x) { return scaled_code<kElement>(x - origin, affine.scale); });
+        }
       });
     });
   }
@@ -124,14 +129,14 @@ struct EncodeJob {
     store_code(view.type, out.cell(view, batch, row, group), code_of(view.type, value));
   }
 
-  template <Element kElement>
-  MOEKERN_INLINE static void write_codes(const float* run, int count, float origin, float scale, u8* to) {
+  template <Element kElement, class Encode>
+  MOEKERN_INLINE static void write_codes(const float* run, int count, u8* to, Encode encode) {
     constexpr int kBits = bits_of(kElement), kCodes = kBits == 6 ? 4 : 8 / kBits;
     constexpr int kBytes = kCodes * kBits / 8;  // the shortest run of whole bytes
     u32 codes[kLargestGroup];
     MOEKERN_ROLLED_ON_GPU
     for (int i = 0; i < round_up(count, kSmallestGroup); ++i) {
-      const u32 code = scaled_code<kElement>(run[i] - origin, scale);
+      const u32 code = encode(run[i]);
       codes[i] = i < count ? code : 0;
     }
     const int bytes = stream_bytes(kElement, count);

@@ -49,6 +49,11 @@ MOEKERN_INLINE u32 scaled_code(float value, float scale) {
   return code_of(kElement, value / (scale == 0 ? INFINITY : scale));
 }
 
+// Two-level formats multiply by this instead, as other libraries do; that decides the ties.
+MOEKERN_INLINE float inverse_scale(float block, float global) {
+  return block == 0 ? 0 : lesser(1 / global / block, 0x1.fffffep127f);
+}
+
 // Rounding an input of a GEMM to a quantized format, as `activation_quant` asks. The result is
 // carried in floating point, with its scales multiplied in.
 struct InputRounding {
@@ -56,7 +61,7 @@ struct InputRounding {
 
   MOEKERN_INLINE explicit operator bool() const { return format != Format::Plain; }
   // int8 has no default group as a weight format; a scale per row would triple the error.
-  MOEKERN_INLINE int group() const { return format == Format::Int8 ? 32 : traits(format).group; }
+  MOEKERN_INLINE constexpr int group() const { return format == Format::Int8 ? 32 : traits(format).group; }
   MOEKERN_INLINE bool needs_row_peak() const { return traits(format).has_global_scale; }
 
   // `outer` is the row's global scale if the format has one, else a static scale, else 0.

@@ -19,5 +19,7 @@ const Backend& backend();
 // The widest that both the processor and MOEKERN_CPU_ISA allow.
 const Backend& best_backend();
 bool has_bf16_dot();
+// Whether int8 activations can multiply such weights as integers.
+bool has_int8_dot(Element weights);
 
 }  // namespace moekern::cpu

@@ -1,11 +1,33 @@
 // The layer on the CPU: sort by expert, stage x, FC1, activate, FC2, combine.
 #pragma once
 
-#include "cpu/gemm.h"
+#include "cpu/plain_gemm.h"
+#include "cpu/quantized_gemm.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 
 namespace moekern::cpu::MOEKERN_ISA {
+
+using UnitKernel = void (*)(const Unit&, const Unit&, const u8* const*, int, UnitSums*);
+
+inline UnitKernel unit_kernel([[maybe_unused]] Element operand, Element weights) {
+  using E = Element;
+  UnitKernel kernel = nullptr;
+  const auto with = [&](auto type) {
+    return [&](auto tag) { kernel = multiply_unit<decltype(type), decltype(tag)::kValue>; };
+  };
+#ifdef MOEKERN_INT8_DOT
+  if (operand == E::Int8) with_element<E::Int8, E::Int4, E::Int2, E::E2M1>(weights, with(Int8Operand{}));
+#endif
+#ifdef MOEKERN_BF16_DOT
+  if (operand == E::BF16 && weights == E::BF16) kernel = multiply_plain_unit<Bfloat16Operand, E::BF16>;
+  if (operand == E::BF16) with_quantized(weights, with(Bfloat16Operand{}));
+#endif
+  if (operand != E::F32) return kernel;
+  with_plain(weights, [&](auto tag) { kernel = multiply_plain_unit<Float32Operand, decltype(tag)::kValue>; });
+  with_quantized(weights, with(Float32Operand{}));
+  return kernel;
+}
 
 // Returns the number of tiles.
 inline int sort_routes(const LayerCall& call) {
@@ -73,7 +95,7 @@ inline void project(const LayerCall& call, const Projection& p, int tiles, int t
       const Unit unit = unit_at(range.begin);
       if (++range.begin == range.end) range = queue.claim();  // early, to know what to prefetch
       const Unit next = range ? unit_at(range.begin) : unit;
-      multiply(unit, range ? &next : nullptr, rows, tile.rows, totals);
+      multiply(unit, next, rows, tile.rows, totals);
       store_unit(p, !fc1, unit, tile, totals);
     }
   });

@@ -1,19 +1,28 @@
-// The types that the CPU multiplies in. A word is 32 bits of one row: one or two values along K.
-// Weights have a row in each lane and a token's word is broadcast, so no sum crosses lanes.
+// The types that the CPU multiplies in. A word is 32 bits of one row: one, two or four values along K.
 #pragma once
 
 #include "core/layout.h"
 #include "core/math.h"
 #include "cpu/simd/simd.h"
+#include "cpu/staging.h"
 
 namespace moekern::cpu::MOEKERN_ISA {
 
 // A line of packed weights gives each plane four columns, which fill kQuadWords words.
 
 
-struct Float32Operand {
+struct FloatSums {
+  using Sum = Floats;
+  template <Element>
+  static constexpr float kUnit = 1;  // what a weight of 1 in a word stands for
+
+  MOEKERN_INLINE static Sum start(const PlaneRecord&) { return Floats{}; }
+  MOEKERN_INLINE static Floats finish(Sum sum, const PlaneRecord&) { return sum; }
+};
+
+struct Float32Operand : FloatSums {
   static constexpr Element kType = Element::F32;
-  static constexpr int kWordColumns = 1, kQuadWords = 4;
+  static constexpr int kWordColumns = 1, kQuadWords = 4, kSegmentColumns = 64;
   static constexpr u32 kCodeLanes = 1;  // the bit at which each of a word's codes starts
 
   MOEKERN_INLINE static Floats accumulate(Words weights, Words token, Floats sum) {
@@ -37,9 +46,9 @@ struct Float32Operand {
 };
 
 #ifdef MOEKERN_BF16_DOT
-struct Bfloat16Operand {
+struct Bfloat16Operand : FloatSums {
   static constexpr Element kType = Element::BF16;
-  static constexpr int kWordColumns = 2, kQuadWords = 2;
+  static constexpr int kWordColumns = 2, kQuadWords = 2, kSegmentColumns = 128;
   static constexpr u32 kCodeLanes = 0x10001;
 
   MOEKERN_INLINE static Floats accumulate(Words weights, Words token, Floats sum) {
@@ -62,9 +71,42 @@ struct Bfloat16Operand {
 };
 #endif
 
+#ifdef MOEKERN_INT8_DOT
+// Signed tokens times unsigned weights, summed exactly. An e2m1 is twice its value, plus 12.
+struct Int8Operand {
+  using Sum = Words;
+  static constexpr Element kType = Element::Int8;
+  static constexpr int kWordColumns = 4, kQuadWords = 1, kSegmentColumns = InputRounding{Format::Int8}.group();
+  static constexpr u32 kCodeLanes = 0x01010101;
+  template <Element kElement>
+  static constexpr float kUnit = is_integer(kElement) ? 1 : 0.5f;
+
+  MOEKERN_INLINE static int zero_of(Element weights) { return is_integer(weights) ? middle_code(weights) : 12; }
+
+  MOEKERN_INLINE static Sum start(const PlaneRecord& record) { return Words{} + record.start; }
+  MOEKERN_INLINE static Sum accumulate(Words weights, Words token, Sum sum) { return dot_bytes(weights, token, sum); }
+  MOEKERN_INLINE static Floats finish(Sum sum, const PlaneRecord& record) {
+    return to_floats(byte_dot_total(sum)) * record.scale;
+  }
+
+  template <Element kElement>
+  MOEKERN_INLINE static Words from_codes(Words codes) {
+    codes &= ((1u << bits_of(kElement)) - 1) * kCodeLanes;
+    if (is_integer(kElement)) return codes;
+    return look_up_bytes(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
+  }
+
+  template <Element>
+  MOEKERN_INLINE static Words from_row(const u8* from) {
+    return load<Words>(from);
+  }
+};
+#endif
+
 // The word of a plane whose first code is in this byte of a line.
 template <class Operand>
 MOEKERN_INLINE constexpr int word_in_plane(int line, int byte) {
+  if (Operand::kQuadWords == 1) return line;  // the tokens are staged in the weights' order
   return column_in_plane(line, byte) / Operand::kWordColumns;
 }
 

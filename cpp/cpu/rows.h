@@ -1,8 +1,7 @@
 // The passes around the GEMMs, each over one row.
 #pragma once
 
-#include "cpu/simd/simd.h"
-#include "cpu/staging.h"
+#include "cpu/operands.h"
 
 namespace moekern::cpu::MOEKERN_ISA {
 
@@ -24,6 +23,32 @@ inline void read_run(Element type, const u8* from, i64 stride, int count, Run& r
   run = {};
   load_run(type, from, stride, count, run.values);
 }
+
+#ifdef MOEKERN_INT8_DOT
+// Writes one group of int8 values, in the order of the weights' columns, and its planes' records.
+inline void stage_bytes(const Matrix& weights, const float* values, float scale, u8* to, PlaneRecord* records) {
+  constexpr int kPlanes = Int8Operand::kSegmentColumns / kPlaneColumns;
+  const __m128i order = is_packed(weights.element())
+                            ? _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15)
+                            : _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  alignas(16) u8 codes[Int8Operand::kSegmentColumns];
+  for (int i = 0; i < Int8Operand::kSegmentColumns; ++i) codes[i] = scaled_code<Element::Int8>(values[i], scale);
+  const int zero = Int8Operand::zero_of(weights.element());
+  const bool one_segment = 1 << weights.group_shift > kPlaneColumns;
+  int low = 0, high = 0;  // sums over the low and the high two bytes of the words
+  for (int plane = kPlanes - 1; plane >= 0; --plane) {
+    const __m128i biased = _mm_shuffle_epi8(load<__m128i>(codes + plane * kPlaneColumns), order);
+    store(to + plane * kPlaneColumns, biased ^ _mm_set1_epi8(-128));
+    const auto sum_of = [&](u32 mask) {
+      const __m128i halves = _mm_sad_epu8(biased & _mm_set1_epi32(mask), __m128i{});
+      return int(halves[0] + halves[1]) - 8 * middle_code(Element::Int8);
+    };
+    const int own_low = sum_of(0xffff), own_high = sum_of(0xffff0000);
+    low = one_segment * low + own_low, high = one_segment * high + own_high;
+    records[plane] = {(own_low + own_high) * scale, byte_dot_start(-zero * low, -zero * high), scale};
+  }
+}
+#endif
 
 // Writes a row of a projection's input. produce(column, count, run) gives its values.
 template <class Produce>
@@ -51,19 +76,27 @@ void stage_row(const Projection& to, int expert, int row, Produce produce) {
   }
   u8* const staged = to.input.row(row);
   for_each_run([&](int column, int count, Run& run) {
+    u8* values = staged + column * bytes_of(type);
+    PlaneRecord* records = reinterpret_cast<PlaneRecord*>(staged + records_offset(type, width)) + column / kPlaneColumns;
     for (int first = 0; rounding && first < count; first += rounding.group()) {
       float* group = run.values + first;
-      rounding.round(group, rounding.group(), rounding.scale(peak_of(group, rounding.group()), outer));
+      const float scale = rounding.scale(peak_of(group, rounding.group()), outer);
+#ifdef MOEKERN_INT8_DOT
+      if (type == Element::Int8) {
+        stage_bytes(to.weights, group, scale, values + first, records + first / kPlaneColumns);
+        continue;
+      }
+#endif
+      rounding.round(group, rounding.group(), scale);
     }
-    u8* values = staged + column * bytes_of(type);
+    if (type == Element::Int8) return;
     store_run(type, values, bytes_of(type), count, run.values);
     if (!to.weights.zeros) return;
     load_run(type, values, bytes_of(type), count, run.values);  // the sums are of what was stored
-    float* sums = reinterpret_cast<float*>(staged + staged_sums_offset(type, width));
     for (int first = 0; first < count; first += kPlaneColumns) {
       float sum = 0;
       for (int i = 0; i < kPlaneColumns; ++i) sum += run.values[first + i];
-      sums[(column + first) / kPlaneColumns] = sum;
+      records[first / kPlaneColumns].sum = sum;
     }
   });
 }

@@ -1,19 +1,26 @@
-// The layout of a GEMM's input rows: zero-padded values, then the sum of each 16, which weights
-// with an offset need.
+// The layout of a GEMM's input rows: zero-padded values, then a record for each plane of 16.
 #pragma once
 
 #include "core/layer.h"
 
 namespace moekern::cpu {
 
-MOEKERN_INLINE constexpr i64 staged_sums_offset(Element type, int columns) {
+struct PlaneRecord {
+  float sum;  // of its values, which weights with an offset need
+  // For int8 only, in the first plane of a segment: what its integer sum starts from, so that the
+  // weights may stay unsigned, and the scale of its values.
+  u32 start;
+  float scale;
+};
+
+MOEKERN_INLINE constexpr i64 records_offset(Element type, int columns) {
   return i64(round_up(columns, kRowPadding)) * bytes_of(type);
 }
 
 // An odd number of cache lines, so that rows fall in different sets.
 MOEKERN_INLINE constexpr i64 staged_stride(Element type, int columns) {
-  const i64 sums = round_up(columns, kRowPadding) / kPlaneColumns * sizeof(float);
-  return round_up(staged_sums_offset(type, columns) + sums, 64) | 64;
+  const i64 records = round_up(columns, kRowPadding) / kPlaneColumns * sizeof(PlaneRecord);
+  return round_up(records_offset(type, columns) + records, 64) | 64;
 }
 
 }  // namespace moekern::cpu

@@ -58,6 +58,7 @@ struct Decoder {
   // Of one group, for the two rows of a pair.
   struct Scales {
     u32 scale[kPlanes], zero, offset;
+    u32 remainder;  // what rounding the scale to the operand's type lost
   };
 
   MOEKERN_DEVICE static Scales expand(u32 scale) {
@@ -77,7 +78,7 @@ struct Decoder {
     // A zero point that is a power of two lets one FMA round the weight exactly.
     if constexpr (!kAffine) return P::fma(masked, P::broadcast(s.scale[plane], row), offset);
     const u32 centred = P::fma(masked, P::power_of_two(P::kBias - kBits * plane), P::broadcast(s.zero, row));
-    return P::fma(centred, P::broadcast(s.scale[0], row), offset);
+    return P::fma(centred, P::broadcast(s.scale[0], row), P::fma(centred, P::broadcast(s.remainder, row), offset));
   }
 
   // Moves e2m1 nibbles onto the sign, the two lowest exponent bits and the top mantissa bit.
@@ -141,7 +142,7 @@ class ScaleTable {
       return D::expand(D::P::multiply(scales, D::P::pack(gain_, gain_)));
     } else if constexpr (D::kAffine) {
       const uint4 words = load_shared_128(entry);
-      return {{words.x}, words.y, words.z};
+      return {{words.x}, words.y, words.z, words.w};
     } else {
       return D::expand(load_shared_32(entry));
     }
@@ -162,7 +163,9 @@ class ScaleTable {
       const u32 raised = D::P::pack(scale.x * gain_, scale.y * gain_);
       if constexpr (D::kAffine) {
         const uint2 shifts = zero_and_offset(zeros + group * cell_bytes(m_.zeros), scale);
-        store_shared(entry, uint4{raised, shifts.x, shifts.y, 0});
+        const float2 kept = D::P::unpack(raised);
+        const u32 remainder = D::P::pack(scale.x * gain_ - kept.x, scale.y * gain_ - kept.y);
+        store_shared(entry, uint4{raised, shifts.x, shifts.y, remainder});
       } else {
         store_shared(entry, raised);
       }

@@ -10,8 +10,9 @@ constexpr Format kActivationFormats[] = {Format::Plain, Format::Int8,  Format::F
                                          Format::Mxfp8, Format::Mxfp4, Format::Nvfp4};
 
 // The type that a GEMM multiplies in. Float32 serves every combination, so the rule is total;
-// a 16-bit type is chosen where the device has one and it costs no precision that was asked for.
+// a narrower type is chosen where the device has one and it costs no precision that was asked for.
 inline Element operand_type(bool cuda, Element weights, Element x, InputRounding rounding) {
+  if (!cuda && rounding.format == Format::Int8 && cpu::has_int8_dot(weights)) return Element::Int8;
   const Element carrier = rounding ? Element::BF16 : x;
   if (is_plain(weights) && weights != carrier) return Element::F32;
   if (cuda) return carrier;

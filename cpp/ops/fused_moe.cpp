@@ -77,7 +77,7 @@ void check_rounding(const Checker& check, Format format, bool quantized_x, Layer
 
 void choose_types(LayerCall& call, bool cuda) {
   for (Projection* p : {&call.fc1, &call.fc2}) {
-    p->input.type = operand_type(cuda, p->weights, call.out.type, call.fc2.rounding);
+    p->input.type = operand_type(cuda, p->weights, p == &call.fc1 ? call.x.type : call.out.type, p->rounding);
   }
   // An expert's output may exceed fp16's range even when the weighted sum does not.
   call.fc2.output.type = call.out.type == Element::BF16 ? Element::BF16 : Element::F32;

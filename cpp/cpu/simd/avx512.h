@@ -1,5 +1,5 @@
-// AVX-512 F, BW, DQ and VL. portable.h describes the common functions. Those on pairs of bf16 are
-// reached only on processors that have the bf16 dot product.
+// AVX-512 F, BW, DQ and VL. portable.h describes the common functions. Those on bytes and on pairs of
+// bf16 are reached only on processors that have the matching dot product.
 #pragma once
 
 #include <immintrin.h>
@@ -7,6 +7,7 @@
 #include "core/element.h"
 
 #define MOEKERN_BF16_DOT
+#define MOEKERN_INT8_DOT
 
 namespace moekern::cpu::avx512 {
 
@@ -43,6 +44,14 @@ MOEKERN_INLINE Floats small_code_values(Words codes) {
   return _mm512_permutexvar_ps(__m512i(codes), value_table<kElement>(kLaneIndex));
 }
 
+MOEKERN_INLINE __m128 fold_four(Floats a, Floats b, Floats c, Floats d) {
+  const auto pair = [](Floats x, Floats y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
+  const __m512 ab = pair(a, b), cd = pair(c, d);
+  const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 MOEKERN_INLINE void transpose(Words (&m)[kLanes]) {
   __m512i a[kLanes], b[kLanes];
   for (int i = 0; i < kLanes; i += 2) {
@@ -64,6 +73,18 @@ MOEKERN_INLINE void transpose(Words (&m)[kLanes]) {
     m[i + 8] = Words(_mm512_shuffle_i32x4(high[0], high[1], 0x88));
     m[i + 12] = Words(_mm512_shuffle_i32x4(high[0], high[1], 0xdd));
   }
+}
+
+// avx2.h describes these four.
+MOEKERN_INLINE u32 byte_dot_start(int low, int high) { return low + high; }
+MOEKERN_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes, Words sum) {
+  // With the intrinsic, GCC 12 copies every sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+MOEKERN_INLINE Words byte_dot_total(Words sum) { return sum; }
+MOEKERN_INLINE Words look_up_bytes(__m128i table, Words indices) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(indices)));
 }
 
 MOEKERN_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {

@@ -31,6 +31,12 @@ MOEKERN_INLINE Floats small_code_values(Words codes) {
   return __builtin_convertvector(Ints(codes) - middle_code(kElement), Floats);
 }
 
+// The sums of the lanes of four vectors.
+MOEKERN_INLINE Floats fold_four(Floats a, Floats b, Floats c, Floats d) {
+  const auto lane = [&](int i) { return Floats{a[i], b[i], c[i], d[i]}; };
+  return (lane(0) + lane(2)) + (lane(1) + lane(3));
+}
+
 MOEKERN_INLINE void transpose(Words (&m)[kLanes]) {
   const Words a = m[0], b = m[1], c = m[2], d = m[3];
   for (int i = 0; i < kLanes; ++i) m[i] = Words{a[i], b[i], c[i], d[i]};

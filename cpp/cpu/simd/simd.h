@@ -17,6 +17,8 @@
 
 namespace moekern::cpu::MOEKERN_ISA {
 
+using FourFloats = float __attribute__((vector_size(16)));
+
 template <class Vector>
 MOEKERN_INLINE Vector load(const void* from) {
   Vector vector;
