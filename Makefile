@@ -8,12 +8,15 @@ BUILD_OPTIONS := --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.TV
 NATIVE_SOURCES := $(shell find cpp bindings cmake -type f) CMakeLists.txt
 FORMATTED := $(shell find cpp bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
+GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint gpu-run gpu-test)
+
 .PHONY: run test embed lint format wheel
 
-run: $(VENV)/moekern.stamp
+run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
 
-test: $(VENV)/moekern.stamp $(VENV)/test.stamp embed
+test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.stamp) embed
 	$(BIN)/python -m pytest
 
 embed: $(VENV)/moekern.stamp
@@ -26,16 +29,17 @@ embed: $(VENV)/moekern.stamp
 lint: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/lint.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	cp build/python/_core.pyi python/moekern/
 	$(BIN)/mypy
 
 format: $(VENV)/lint.stamp
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(FORMATTED)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 wheel: $(VENV)/tools.stamp $(TVM_FFI)
-	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist $(BUILD_OPTIONS) .
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist $(BUILD_OPTIONS) .
 
 $(VENV)/tools.stamp:
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +54,6 @@ $(VENV)/moekern.stamp: $(VENV)/tools.stamp pyproject.toml $(NATIVE_SOURCES) | $(
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) $(BUILD_OPTIONS) --editable .
 	touch $@
 
-$(VENV)/test.stamp $(VENV)/lint.stamp: $(VENV)/%.stamp: $(VENV)/tools.stamp pyproject.toml
+$(GROUPS): $(VENV)/%.stamp: $(VENV)/tools.stamp pyproject.toml
 	$(PIP) --group $*
 	touch $@

@@ -17,7 +17,17 @@ import moekern as mk
 
 from . import peers
 from .timing import Floor, timer
-from .workload import PLAIN, SHAPES, Batch, Implementation, Layer, Shape, UnsupportedError, make_batches, make_layer
+from .workload import (
+    PLAIN,
+    SHAPES,
+    Batch,
+    Implementation,
+    Layer,
+    Shape,
+    UnsupportedError,
+    make_batches,
+    make_layer,
+)
 
 POOL_BYTES = 300 << 20  # several times the largest cache
 WRONG = 0.3  # a wrong layout gives about 1, and 4-bit activations about 0.2
@@ -63,17 +73,29 @@ def compare(args: argparse.Namespace, shape_name: str, format: str, floor: Floor
             copies[name] = [peers.PEERS[args.device][name](layer) for layer in layers]
 
     for tokens in args.tokens:
-        batches = make_batches(shape, tokens, args.skew, PLAIN.get(format, torch.bfloat16), args.device)
+        batches = make_batches(
+            shape, tokens, args.skew, PLAIN.get(format, torch.bfloat16), args.device
+        )
         timers = {}
         for name, implementations in copies.items():
             check(name, implementations[0], layers[0], batches[0])
-            timers[name] = timer([bind(*batch) for bind in implementations for batch in batches], args.device)
+            timers[name] = timer(
+                [bind(*batch) for bind in implementations for batch in batches], args.device
+            )
         rounds = [{name: turn() for name, turn in timers.items()} for _ in range(args.rounds)]
         times = {name: statistics.median(r[name] for r in rounds) * 1e6 for name in timers}
         ours = times.pop("moekern")
         others = [f"{times[name]:.1f}" if name in times else "" for name in args.peers]
         gain = f"{min(times.values()) / ours:.2f}" if times else ""
-        print_row(shape_name, format, tokens, f"{floor(layers[0], batches) * 1e6:.1f}", f"{ours:.1f}", *others, gain)
+        print_row(
+            shape_name,
+            format,
+            tokens,
+            f"{floor(layers[0], batches) * 1e6:.1f}",
+            f"{ours:.1f}",
+            *others,
+            gain,
+        )
 
 
 def print_row(*cells: object) -> None:
@@ -86,7 +108,10 @@ def main() -> None:
     torch.manual_seed(0)
     floor = Floor(args.device, torch.bfloat16)
     print(mk.capabilities())
-    print(f"Floor: {floor.bytes_per_second / 1e9:.0f} GB/s, {floor.operations_per_second / 1e12:.2f} TFLOP/s in bf16\n")
+    print(
+        f"Floor: {floor.bytes_per_second / 1e9:.0f} GB/s, "
+        f"{floor.operations_per_second / 1e12:.2f} TFLOP/s in bf16\n"
+    )
     header = ["shape", "format", "tokens", "floor", "moekern", *args.peers, "speed-up"]
     print_row(*header)
     print_row(*["---:"] * len(header))

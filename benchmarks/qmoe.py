@@ -12,7 +12,7 @@ import moekern as mk
 
 
 def _interleaved(rows: Tensor) -> Tensor:
-    return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(rows, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def _prepacked(codes: Tensor) -> Tensor:
@@ -39,10 +39,18 @@ class QMoE:
         }
         modes: dict[str, Any] = {"fp16": {"weights_prepacked": 1}, "int8": {"accuracy_level": 4}}
         node = onnx.helper.make_node(
-            "QMoE", ["x", "logits", "fc1", "fc1_scales", "", "fc2", "fc2_scales"], ["y"], domain="com.microsoft",
-            k=top_k, normalize_routing_weights=1, expert_weight_bits=bits,
+            "QMoE",
+            ["x", "logits", "fc1", "fc1_scales", "", "fc2", "fc2_scales"],
+            ["y"],
+            domain="com.microsoft",
+            k=top_k,
+            normalize_routing_weights=1,
+            expert_weight_bits=bits,
             block_size=fc1.codes.shape[2] * 8 // bits // fc1.scales.shape[2],
-            activation_type="swiglu", swiglu_fusion=1, activation_alpha=1.0, activation_beta=0.0,
+            activation_type="swiglu",
+            swiglu_fusion=1,
+            activation_alpha=1.0,
+            activation_beta=0.0,
             **modes.get(precision, {}),
         )
         self.session = self._start(node, precision)
@@ -52,13 +60,26 @@ class QMoE:
         # The weights stay outside the model, whose size is limited to 2 GB.
         outside = [onnx.StringStringEntryProto(key="location", value="memory")]
         weights = [
-            onnx.TensorProto(name=name, dims=a.shape, data_type=type_of(a.dtype), data_location="EXTERNAL", external_data=outside)
+            onnx.TensorProto(
+                name=name,
+                dims=a.shape,
+                data_type=type_of(a.dtype),
+                data_location="EXTERNAL",
+                external_data=outside,
+            )
             for name, a in self.tensors.items()
         ]
         float_type = type_of(self.tensors["fc1_scales"].dtype)
-        x, logits, y = (onnx.helper.make_tensor_value_info(n, float_type, [None, None]) for n in ("x", "logits", "y"))
+        x, logits, y = (
+            onnx.helper.make_tensor_value_info(n, float_type, [None, None])
+            for n in ("x", "logits", "y")
+        )
         opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-        model = onnx.helper.make_model(onnx.helper.make_graph([node], "layer", [x, logits], [y], weights), opset_imports=opsets, ir_version=10)
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph([node], "layer", [x, logits], [y], weights),
+            opset_imports=opsets,
+            ir_version=10,
+        )
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -68,7 +89,9 @@ class QMoE:
             options.add_session_config_entry("ep.cpu.qmoe_deferred_scale", "1")
         # Otherwise the threads of one copy of the layer spin while the next copy runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
 
     def bind(self, x: Tensor, weights: Tensor, ids: Tensor) -> Callable[[], Tensor]:
         """The weights of a token must add up to 1."""

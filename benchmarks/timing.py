@@ -40,7 +40,9 @@ def timer(calls: Sequence[Callable[[], object]], device: str) -> Timer:
     cycles = max(1, int(TURN_SECONDS / seconds(1)))
 
     def turn() -> float:
-        time.sleep(0.25 if device == "cpu" else 0.05)  # until other libraries' threads stop spinning
+        time.sleep(
+            0.25 if device == "cpu" else 0.05
+        )  # until other libraries' threads stop spinning
         return min(seconds(cycles), seconds(cycles)) / len(calls)
 
     return turn
@@ -53,7 +55,10 @@ class Floor:
         memory = torch.ones(2**28, device=device)
         size = 2048 if device == "cpu" else 8192
         matrix = torch.randn(size, size, device=device, dtype=dtype)
-        reading, multiplying = timer([memory.sum], device), timer([lambda: matrix @ matrix.T], device)
+        reading, multiplying = (
+            timer([memory.sum], device),
+            timer([lambda: matrix @ matrix.T], device),
+        )
         self.bytes_per_second = memory.nbytes / min(reading() for _ in range(3))
         self.operations_per_second = 2 * size**3 / min(multiplying() for _ in range(3))
 
@@ -61,4 +66,7 @@ class Floor:
         experts, _, hidden, intermediate = layer.shape
         used = statistics.mean(len(ids.unique()) for _, _, ids in batches)
         operations = 6 * hidden * intermediate * batches[0][2].numel()
-        return max(layer.nbytes * used / experts / self.bytes_per_second, operations / self.operations_per_second)
+        return max(
+            layer.nbytes * used / experts / self.bytes_per_second,
+            operations / self.operations_per_second,
+        )

@@ -55,7 +55,8 @@ class Layer:
 
     def experts(self) -> mk.Experts:
         packed = [
-            mk.Quantized.from_codes(p.format, p.codes, p.scales, global_scale=p.global_scale) for p in self.codes()
+            mk.Quantized.from_codes(p.format, p.codes, p.scales, global_scale=p.global_scale)
+            for p in self.codes()
         ]
         fc1, fc2 = packed or self.projections
         return mk.Experts(fc1, fc2, activation=mk.ActivationType.Swiglu, gate_layout="gate_up")
@@ -71,15 +72,21 @@ def make_layer(shape: Shape, name: str, activation_quant: str | None, device: st
     group_size = int(group) if group else None
 
     def projection(rows: int, columns: int) -> Tensor | mk.Codes:
-        w = torch.empty(shape.experts, rows, columns, dtype=PLAIN.get(format, torch.bfloat16), device=device)
+        w = torch.empty(
+            shape.experts, rows, columns, dtype=PLAIN.get(format, torch.bfloat16), device=device
+        )
         w.normal_(0, columns**-0.5)
-        return w if format in PLAIN else mk.encode(w, format, group_size=group_size, block_rows=None)
+        return (
+            w if format in PLAIN else mk.encode(w, format, group_size=group_size, block_rows=None)
+        )
 
     sizes = (2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
     return Layer(shape, format, group_size, activation_quant, [projection(*size) for size in sizes])
 
 
-def make_batches(shape: Shape, tokens: int, skew: float, dtype: torch.dtype, device: str) -> list[Batch]:
+def make_batches(
+    shape: Shape, tokens: int, skew: float, dtype: torch.dtype, device: str
+) -> list[Batch]:
     """A cycle of batches, each on the experts that have gone unused the longest."""
     popularity = torch.arange(1, shape.experts + 1) ** -skew
     batches, first = [], 0

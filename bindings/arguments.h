@@ -24,13 +24,15 @@ class Arguments {
     const tvm::ffi::AnyView value = next(next_tensor_, true);
     if (value == nullptr) return nullptr;
     const DLTensor* t = value.cast<DLTensor*>();
-    const bool placeholder = t->ndim == 1 && t->shape[0] == 0 && t->dtype.code == kDLUInt && t->dtype.bits == 8;
+    const bool placeholder =
+        t->ndim == 1 && t->shape[0] == 0 && t->dtype.code == kDLUInt && t->dtype.bits == 8;
     return placeholder ? nullptr : t;
   }
 
   const DLTensor& tensor() {
     const tvm::ffi::AnyView value = next(next_tensor_, true);
-    TVM_FFI_CHECK(value != nullptr, TypeError) << op_ << ": argument " << next_tensor_ << " is required";
+    TVM_FFI_CHECK(value != nullptr, TypeError)
+        << op_ << ": argument " << next_tensor_ << " is required";
     return *value.cast<DLTensor*>();
   }
 
@@ -63,11 +65,12 @@ class Arguments {
   tvm::ffi::AnyView next(int& cursor, bool tensor) {
     for (; cursor < count_; ++cursor) {
       const int type = values_[cursor].type_index();
-      const bool is_tensor = type == kTVMFFINone || type == kTVMFFIDLTensorPtr || type == kTVMFFITensor;
+      const bool is_tensor =
+          type == kTVMFFINone || type == kTVMFFIDLTensorPtr || type == kTVMFFITensor;
       if (is_tensor == tensor) return values_[cursor++];
     }
-    TVM_FFI_THROW(TypeError) << op_ << ": too few " << (tensor ? "tensors" : "attributes") << " among "
-                             << count_ << " arguments";
+    TVM_FFI_THROW(TypeError) << op_ << ": too few " << (tensor ? "tensors" : "attributes")
+                             << " among " << count_ << " arguments";
     return {};
   }
 
@@ -79,19 +82,29 @@ class Arguments {
 // Braces evaluate from left to right, so these read in the order of the structs' fields.
 
 inline Weights read_weights(Arguments& a) {
-  return {a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
-          a.optional_tensor(), a.named<Format>("format"), a.attribute(), a.attribute()};
+  return {a.optional_tensor(), a.optional_tensor(),       a.optional_tensor(), a.optional_tensor(),
+          a.optional_tensor(), a.named<Format>("format"), a.attribute(),       a.attribute()};
 }
 
 inline Experts read_experts(Arguments& a) {
-  return {read_weights(a), read_weights(a), a.numbered<ActivationType>(), a.named<GateLayout>("gate_layout"),
-          a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
-          a.optional_tensor(), a.optional_tensor(), a.attribute<bool>()};
+  return {read_weights(a),
+          read_weights(a),
+          a.numbered<ActivationType>(),
+          a.named<GateLayout>("gate_layout"),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.optional_tensor(),
+          a.attribute<bool>()};
 }
 
 inline Codes read_codes(Arguments& a) {
-  return {a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
-          a.named<Format>("format"), a.attribute(), a.attribute(), a.numbered<ScaleLayout>()};
+  return {a.optional_tensor(), a.optional_tensor(),       a.optional_tensor(),
+          a.optional_tensor(), a.named<Format>("format"), a.attribute(),
+          a.attribute(),       a.numbered<ScaleLayout>()};
 }
 
 inline Batch read_batch(Arguments& a) {
@@ -111,14 +124,21 @@ inline Batch read_batch(Arguments& a) {
 }
 
 inline Routing read_routing(Arguments& a) {
-  return {a.attribute(), a.named<Score>("score"), a.attribute<bool>(), a.optional_tensor(),
-          a.named<BiasTarget>("bias_on"), a.attribute(), a.attribute(), a.named<GroupScore>("group_score"),
+  return {a.attribute(),
+          a.named<Score>("score"),
+          a.attribute<bool>(),
+          a.optional_tensor(),
+          a.named<BiasTarget>("bias_on"),
+          a.attribute(),
+          a.attribute(),
+          a.named<GroupScore>("group_score"),
           a.attribute<float>()};
 }
 
 inline Quantizer read_quantizer(Arguments& a) {
-  return {a.named<Format>("format"), a.attribute(), a.attribute(), a.attribute<bool>(), a.attribute<bool>(),
-          a.named<ScaleRule>("scale_rule"), a.numbered<ScaleLayout>(), a.optional_tensor()};
+  return {a.named<Format>("format"), a.attribute(),       a.attribute(),
+          a.attribute<bool>(),       a.attribute<bool>(), a.named<ScaleRule>("scale_rule"),
+          a.numbered<ScaleLayout>(), a.optional_tensor()};
 }
 
 }  // namespace moekern::bindings

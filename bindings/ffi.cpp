@@ -9,20 +9,22 @@ namespace {
 
 Stream stream_of(const DLTensor* tensor) {
   const DLDeviceType type = tensor ? tensor->device.device_type : kDLCPU;
-  return type == kDLCUDA || type == kDLCUDAManaged ? TVMFFIEnvGetStream(kDLCUDA, tensor->device.device_id) : nullptr;
+  return type == kDLCUDA || type == kDLCUDAManaged
+             ? TVMFFIEnvGetStream(kDLCUDA, tensor->device.device_id)
+             : nullptr;
 }
 
 }  // namespace
 
-#define MOEKERN_EXPORT(name)                                                                   \
-  static void name##_body(Arguments& a, tvm::ffi::Any& result);                                \
+#define MOEKERN_EXPORT(name)                                                                    \
+  static void name##_body(Arguments& a, tvm::ffi::Any& result);                                 \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, \
-                                                     TVMFFIAny* result) {                      \
-    TVM_FFI_SAFE_CALL_BEGIN();                                                                 \
-    Arguments arguments(#name, values, count);                                                 \
-    name##_body(arguments, *reinterpret_cast<tvm::ffi::Any*>(result));                         \
-    TVM_FFI_SAFE_CALL_END();                                                                   \
-  }                                                                                            \
+                                                     TVMFFIAny* result) {                       \
+    TVM_FFI_SAFE_CALL_BEGIN();                                                                  \
+    Arguments arguments(#name, values, count);                                                  \
+    name##_body(arguments, *reinterpret_cast<tvm::ffi::Any*>(result));                          \
+    TVM_FFI_SAFE_CALL_END();                                                                    \
+  }                                                                                             \
   static void name##_body(Arguments& a, [[maybe_unused]] tvm::ffi::Any& result)
 
 MOEKERN_EXPORT(check_experts) { check(read_experts(a)); }
@@ -59,7 +61,8 @@ MOEKERN_EXPORT(route) {
 MOEKERN_EXPORT(encode) {
   const DLTensor& values = a.tensor();
   const Quantizer quantizer = read_quantizer(a);
-  const Codes out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor()};
+  const Codes out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+                  a.optional_tensor()};
   encode(values, quantizer, out, stream_of(&values));
 }
 
@@ -70,8 +73,8 @@ MOEKERN_EXPORT(decode) {
 
 MOEKERN_EXPORT(pack) {
   const Codes codes = read_codes(a);
-  const Weights out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
-                    a.optional_tensor()};
+  const Weights out{a.optional_tensor(), a.optional_tensor(), a.optional_tensor(),
+                    a.optional_tensor(), a.optional_tensor()};
   pack(codes, out, stream_of(codes.codes));
 }
 

@@ -60,7 +60,8 @@ std::vector<TVMFFIAny> to_ffi(const nb::list& values) {
       view = nb::cast<double>(value);
     } else if (!value.is_none()) {
       int64_t number;
-      if (!nb::try_cast(nb::int_(value), number)) throw nb::value_error("an integer is beyond 64 bits");
+      if (!nb::try_cast(nb::int_(value), number))
+        throw nb::value_error("an integer is beyond 64 bits");
       view = number;
     }
     converted.push_back(view.CopyToTVMFFIAny());
@@ -74,9 +75,11 @@ const char* library_path() {
   return library.dli_fname;
 }
 
-nb::object call(const std::string& name, const nb::list& values, int cuda_device, uintptr_t stream) {
+nb::object call(const std::string& name, const nb::list& values, int cuda_device,
+                uintptr_t stream) {
   static void* const library = dlopen(library_path(), RTLD_LAZY);
-  const auto function = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, ("__tvm_ffi_" + name).c_str()));
+  const auto function =
+      reinterpret_cast<TVMFFISafeCallType>(dlsym(library, ("__tvm_ffi_" + name).c_str()));
   if (!function) throw nb::key_error(name.c_str());
   const std::vector<TVMFFIAny> arguments = to_ffi(values);
   tvm::ffi::Any result;
@@ -84,7 +87,8 @@ nb::object call(const std::string& name, const nb::list& values, int cuda_device
     const nb::gil_scoped_release unlocked;
     void* previous;
     TVMFFIEnvSetStream(kDLCUDA, cuda_device, reinterpret_cast<void*>(stream), &previous);
-    const int status = function(nullptr, arguments.data(), arguments.size(), reinterpret_cast<TVMFFIAny*>(&result));
+    const int status = function(nullptr, arguments.data(), arguments.size(),
+                                reinterpret_cast<TVMFFIAny*>(&result));
     TVMFFIEnvSetStream(kDLCUDA, cuda_device, previous, nullptr);
     TVM_FFI_CHECK_SAFE_CALL(status);
   }
@@ -97,15 +101,20 @@ using Spec = std::optional<std::pair<std::vector<int64_t>, std::string>>;
 // Defines a function from an op's inputs to the specs of its outputs.
 template <class Plan>
 void define_specs(nb::module_& m, const char* name, Plan plan) {
-  m.def(name, [=](const nb::list& values) {
-    const std::vector<TVMFFIAny> converted = to_ffi(values);
-    Arguments arguments("quantize", converted.data(), converted.size());
-    std::vector<Spec> specs;
-    for (const TensorSpec& spec : plan(arguments)) {
-      specs.push_back(spec.shape.empty() ? Spec() : Spec({spec.shape, tvm::ffi::DLDataTypeToString(spec.dtype)}));
-    }
-    return specs;
-  }, "arguments"_a);
+  m.def(
+      name,
+      [=](const nb::list& values) {
+        const std::vector<TVMFFIAny> converted = to_ffi(values);
+        Arguments arguments("quantize", converted.data(), converted.size());
+        std::vector<Spec> specs;
+        for (const TensorSpec& spec : plan(arguments)) {
+          specs.push_back(spec.shape.empty()
+                              ? Spec()
+                              : Spec({spec.shape, tvm::ffi::DLDataTypeToString(spec.dtype)}));
+        }
+        return specs;
+      },
+      "arguments"_a);
 }
 
 void translate_error(const std::exception_ptr& thrown, void*) {
@@ -113,20 +122,26 @@ void translate_error(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const tvm::ffi::Error& error) {
     const std::string kind = error.kind();
-    PyErr_SetString(kind == "TypeError" ? PyExc_TypeError : kind == "ValueError" ? PyExc_ValueError : PyExc_RuntimeError,
+    PyErr_SetString(kind == "TypeError"    ? PyExc_TypeError
+                    : kind == "ValueError" ? PyExc_ValueError
+                                           : PyExc_RuntimeError,
                     error.message().c_str());
   }
 }
 
 void define_enums(nb::module_& m) {
-  nb::enum_<ActivationType> activations(m, "ActivationType", nb::is_arithmetic(),
-                                        "What lies between FC1 and FC2. g is the gate and u the up projection.");
-#define X(name, number, gated, parameters, formula) activations.value(#name, ActivationType::name, formula);
+  nb::enum_<ActivationType> activations(
+      m, "ActivationType", nb::is_arithmetic(),
+      "What lies between FC1 and FC2. g is the gate and u the up projection.");
+#define X(name, number, gated, parameters, formula) \
+  activations.value(#name, ActivationType::name, formula);
   MOEKERN_ACTIVATIONS(X)
 #undef X
-  activations.def_prop_ro("is_gated", &is_gated, "Whether FC1 has a gate row and an up row per column.");
+  activations.def_prop_ro("is_gated", &is_gated,
+                          "Whether FC1 has a gate row and an up row per column.");
 
-  nb::enum_<ScaleLayout> layouts(m, "ScaleLayout", nb::is_arithmetic(), "The order of block scales in memory.");
+  nb::enum_<ScaleLayout> layouts(m, "ScaleLayout", nb::is_arithmetic(),
+                                 "The order of block scales in memory.");
 #define X(name, number, description) layouts.value(#name, ScaleLayout::name, description);
   MOEKERN_SCALE_LAYOUTS(X)
 #undef X
@@ -155,7 +170,8 @@ void define_capabilities(nb::module_& m) {
             .format(c.version, c.cpu_threads, c.cpu_isa,
                     c.cuda_devices.empty() ? nb::cast(c.cuda_error) : nb::cast(c.cuda_devices));
       });
-  m.def("capabilities", &capabilities, "Report the instruction set, the devices and the supported formats.");
+  m.def("capabilities", &capabilities,
+        "Report the instruction set, the devices and the supported formats.");
   m.def("set_num_threads", &set_num_threads, "threads"_a,
         "Set the number of CPU threads. 0 restores the default: OpenMP's setting if the process "
         "uses OpenMP, as torch does, and otherwise the CPUs that it may run on.");
@@ -171,13 +187,16 @@ NB_MODULE(_core, m) {
   m.def("library_path", &library_path);
   m.def("format_bits", [] {
     std::vector<std::pair<std::string, int>> bits;
-    for (const auto& [format, name] : Names<Format>::kAll) bits.emplace_back(name, bits_of(traits(format).element));
+    for (const auto& [format, name] : Names<Format>::kAll)
+      bits.emplace_back(name, bits_of(traits(format).element));
     return bits;
   });
 
   nb::class_<Tensor>(m, "Tensor")
-      .def(nb::init<const std::string&, std::vector<int64_t>, std::optional<int>, uintptr_t, std::vector<int64_t>>(),
-           "dtype"_a, "shape"_a, "cuda_device"_a = nb::none(), "address"_a = 0, "byte_strides"_a = std::vector<int64_t>());
+      .def(nb::init<const std::string&, std::vector<int64_t>, std::optional<int>, uintptr_t,
+                    std::vector<int64_t>>(),
+           "dtype"_a, "shape"_a, "cuda_device"_a = nb::none(), "address"_a = 0,
+           "byte_strides"_a = std::vector<int64_t>());
   m.def("call", &call, "name"_a, "arguments"_a, "cuda_device"_a = 0, "stream"_a = 0);
 
   define_specs(m, "encoded_specs", [](Arguments& a) {
@@ -185,7 +204,8 @@ NB_MODULE(_core, m) {
     const QuantizedSpec s = encoded_spec(values, read_quantizer(a));
     return std::vector{s.data, s.scales, s.zeros, s.global_scale};
   });
-  define_specs(m, "decoded_specs", [](Arguments& a) { return std::vector{decoded_spec(read_codes(a))}; });
+  define_specs(m, "decoded_specs",
+               [](Arguments& a) { return std::vector{decoded_spec(read_codes(a))}; });
   define_specs(m, "packed_specs", [](Arguments& a) {
     const QuantizedSpec s = packed_spec(read_codes(a));
     return std::vector{s.data, s.scales, s.zeros, s.global_scale, s.scale_bounds};

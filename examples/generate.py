@@ -20,9 +20,13 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def report(label: str, model: Any, tokenizer: Any, args: argparse.Namespace, text: Any, baseline: Any) -> None:
+def report(
+    label: str, model: Any, tokenizer: Any, args: argparse.Namespace, text: Any, baseline: Any
+) -> None:
     chat = [{"role": "user", "content": args.prompt}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(args.device)
+    prompt = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    ).to(args.device)
 
     def generate(count: int) -> Any:
         return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)
@@ -31,11 +35,14 @@ def report(label: str, model: Any, tokenizer: Any, args: argparse.Namespace, tex
     decode = statistics.median(
         seconds(lambda: generate(args.tokens + 1)) - seconds(lambda: generate(1)) for _ in range(3)
     )
-    prefill = statistics.median(seconds(lambda: model(text, logits_to_keep=1).logits) for _ in range(3))
+    prefill = statistics.median(
+        seconds(lambda: model(text, logits_to_keep=1).logits) for _ in range(3)
+    )
     predicted = model(text).logits.float().log_softmax(-1)
     divergence = (baseline.exp() * (baseline - predicted)).sum(-1).mean()
     print(
-        f"{label:24} decode {args.tokens / decode:6.1f} tokens/s   prefill {text.numel() / prefill:7.0f} tokens/s"
+        f"{label:24} decode {args.tokens / decode:6.1f} tokens/s"
+        f"   prefill {text.numel() / prefill:7.0f} tokens/s"
         f"   KL from eager {divergence:.4f}\n    {answer!r}"
     )
 
@@ -50,11 +57,17 @@ def main() -> None:
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, experts_implementation="eager")
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.bfloat16, experts_implementation="eager"
+    )
     model.to(args.device)
     from pydoc_data.topics import topics  # prose that every Python has
 
-    text = tokenizer(topics["execmodel"], return_tensors="pt").input_ids[:, :PROMPT_TOKENS].to(args.device)
+    text = (
+        tokenizer(topics["execmodel"], return_tensors="pt")
+        .input_ids[:, :PROMPT_TOKENS]
+        .to(args.device)
+    )
     baseline = model(text).logits.float().log_softmax(-1)
 
     for name in ("eager", "grouped_mm", "moekern"):

@@ -23,7 +23,9 @@ def main() -> None:
     print(capabilities)
     xp: Any = np
     if capabilities.cuda_devices:
-        import cupy as xp
+        import cupy
+
+        xp = cupy
 
     def wait() -> float:
         if xp is not np:
@@ -46,7 +48,9 @@ def main() -> None:
 
         weights, indices = routings[0]
         y = mk.fused_moe(x, experts, weights, indices)[-1].astype("float64")
-        expected = xp.asarray(mk.reference.fused_moe(x[-1:], experts, weights[-1:], indices[-1:])[0])
+        expected = xp.asarray(
+            mk.reference.fused_moe(x[-1:], experts, weights[-1:], indices[-1:])[0]
+        )
         error = float(((y - expected) ** 2).sum() / (expected**2).sum()) ** 0.5
         if not error < 0.01:
             raise SystemExit(f"{tokens} tokens: the relative error is {error}")
@@ -55,7 +59,10 @@ def main() -> None:
         for routing in routings:
             mk.fused_moe(x, experts, *routing)
         seconds = (wait() - start) / len(routings)
-        print(f"{tokens:4} tokens: {seconds * 1e3:7.3f} ms, {tokens / seconds:9,.0f} tokens/s, error {error:.4f}")
+        print(
+            f"{tokens:4} tokens: {seconds * 1e3:7.3f} ms, {tokens / seconds:9,.0f} tokens/s, "
+            f"error {error:.4f}"
+        )
 
 
 if __name__ == "__main__":

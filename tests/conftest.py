@@ -16,7 +16,9 @@ def pytest_collection_modifyitems(items):
 
 
 def _fixture(choices):
-    marked = [pytest.param(f, id=str(f), marks=[pytest.mark.cuda] * (f.device == "cuda")) for f in choices]
+    marked = [
+        pytest.param(f, id=str(f), marks=[pytest.mark.cuda] * (f.device == "cuda")) for f in choices
+    ]
     return pytest.fixture(params=marked)
 
 

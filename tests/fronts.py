@@ -54,4 +54,11 @@ class Front:
 
 
 NUMPY, TORCH_CUDA = Front("numpy", "cpu"), Front("torch", "cuda")
-ALL = [NUMPY, Front("torch", "cpu"), Front("jax", "cpu"), TORCH_CUDA, Front("jax", "cuda"), Front("cupy", "cuda")]
+ALL = [
+    NUMPY,
+    Front("torch", "cpu"),
+    Front("jax", "cpu"),
+    TORCH_CUDA,
+    Front("jax", "cuda"),
+    Front("cupy", "cuda"),
+]

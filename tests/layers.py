@@ -26,7 +26,9 @@ def normal(rng, *shape, scale=1.0, dtype="float32"):
 def make_weights(rng, shape, format, scale=1.0, **options):
     """Rows and groups differ in size, so that a scale from the wrong place shows."""
     experts, rows, columns = shape
-    spread = rng.uniform(0.4, 1.6, (experts, rows, -(-columns // 16))).repeat(16, axis=2)[..., :columns]
+    spread = rng.uniform(0.4, 1.6, (experts, rows, -(-columns // 16))).repeat(16, axis=2)[
+        ..., :columns
+    ]
     w = normal(rng, *shape, scale=scale / columns**0.5) * spread.astype("float32")
     return w.astype(format) if format in PLAIN else mk.quantize(w, format, **options)
 

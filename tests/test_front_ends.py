@@ -8,7 +8,16 @@ import pytest
 
 import fronts
 import moekern as mk
-from layers import PLAIN, assert_matches_reference, assert_same_bits, check, make_call, make_experts, normal, rows_of
+from layers import (
+    PLAIN,
+    assert_matches_reference,
+    assert_same_bits,
+    check,
+    make_call,
+    make_experts,
+    normal,
+    rows_of,
+)
 from moekern import ActivationType
 
 
@@ -16,10 +25,22 @@ from moekern import ActivationType
 @pytest.mark.parametrize("tokens", [0, 1, 100])
 def test_the_whole_job(front, format, tokens):
     rng, dtype = np.random.default_rng(0), format if format in PLAIN else "bfloat16"
-    dense = front.put([normal(rng, 6, 256, 192, scale=0.1, dtype=dtype), normal(rng, 6, 192, 128, scale=0.1, dtype=dtype)])
+    dense = front.put(
+        [
+            normal(rng, 6, 256, 192, scale=0.1, dtype=dtype),
+            normal(rng, 6, 192, 128, scale=0.1, dtype=dtype),
+        ]
+    )
     fc1, fc2 = dense if format in PLAIN else (mk.quantize(w, format) for w in dense)
     bias = front.put(normal(rng, 6, 192))
-    experts = mk.Experts(fc1, fc2, activation=ActivationType.SwigluBias, gate_layout="interleaved", fc2_bias=bias, limit=2)
+    experts = mk.Experts(
+        fc1,
+        fc2,
+        activation=ActivationType.SwigluBias,
+        gate_layout="interleaved",
+        fc2_bias=bias,
+        limit=2,
+    )
     x = normal(rng, tokens, 192, dtype=dtype)
     weights, ids = mk.route(front.put(normal(rng, tokens, 6)), 2)
     y = mk.fused_moe(front.put(x), experts, weights, ids)
@@ -27,7 +48,9 @@ def test_the_whole_job(front, format, tokens):
     assert y.device == bias.device
     assert_matches_reference(y, [x, experts, weights, ids])
     assert mk.workspace_size(front.put(x), experts, weights, ids) > 0
-    assert mk.explain(front.put(x), experts, weights, ids).startswith(front.device if tokens else "no expert")
+    assert mk.explain(front.put(x), experts, weights, ids).startswith(
+        front.device if tokens else "no expert"
+    )
 
 
 def test_routing_weights_in_the_dtype_of_x(front):
@@ -46,16 +69,24 @@ def test_experts_are_immutable_and_picklable(front):
 
 
 def test_the_numbers_of_the_enums_never_change():
-    names = "Gelu Relu Silu Swiglu Geglu SwigluBias Relu2 Identity InvalidType SwigluStep GegluTanh GeluTanh Situ"
+    names = "Gelu Relu Silu Swiglu Geglu SwigluBias Relu2 Identity InvalidType"
+    names += " SwigluStep GegluTanh GeluTanh Situ"
     assert [ActivationType(number).name for number in range(13)] == names.split()
-    assert [mk.ScaleLayout(number).name for number in range(3)] == ["SWIZZLED_128x4", "SWIZZLED_8x4", "LINEAR"]
+    assert [mk.ScaleLayout(number).name for number in range(3)] == [
+        "SWIZZLED_128x4",
+        "SWIZZLED_8x4",
+        "LINEAR",
+    ]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 def test_to_moves_the_same_bytes(framework):
     call = make_call(make_experts(activation=ActivationType.SwigluBias, alpha=2), 3)
-    on_cpu, gpu = fronts.Front(framework, "cpu").put(call[1]), fronts.Front(framework.replace("numpy", "cupy"), "cuda")
+    on_cpu, gpu = (
+        fronts.Front(framework, "cpu").put(call[1]),
+        fronts.Front(framework.replace("numpy", "cupy"), "cuda"),
+    )
     moved = on_cpu.to("cuda")
     assert_matches_reference(gpu.fused_moe(call[0], moved, *call[2:]), call)
     back = moved.to("cpu").fc1.codes

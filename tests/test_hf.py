@@ -10,10 +10,21 @@ import moekern.hf
 from layers import row_errors
 
 SIZES = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 48,
-    "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32,
-    "num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.3,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "moe_intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_local_experts": 4,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 
 
@@ -48,12 +59,17 @@ def test_compiled(torch_front, called_before):
         pytest.skip("older compilers cannot pass a module to a constant function")
     torch.compiler.reset()
     model, _ = tiny("granitemoe", torch_front.device)
-    block, x = model.model.layers[0].block_sparse_moe, torch.randn(1, 9, 64, device=torch_front.device)
+    block, x = (
+        model.model.layers[0].block_sparse_moe,
+        torch.randn(1, 9, 64, device=torch_front.device),
+    )
     expected = block(x)
     model.set_experts_implementation("moekern")
     if called_before:
         block(x)
-    torch.testing.assert_close(torch.compile(block, fullgraph=True, backend="aot_eager")(x), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torch.compile(block, fullgraph=True, backend="aot_eager")(x), expected, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_training_raises():
@@ -67,7 +83,9 @@ def test_an_unknown_activation_is_refused_and_nothing_is_lost():
     model, tokens = tiny("mixtral", "cpu")
     model.model.layers[1].mlp.experts.act_fn = torch.nn.Mish()
     expected = logits(model, tokens)
-    with pytest.raises(NotImplementedError, match="no activation that matches that of MixtralExperts"):
+    with pytest.raises(
+        NotImplementedError, match="no activation that matches that of MixtralExperts"
+    ):
         moekern.hf.quantize(model, "int4")
     assert (logits(model, tokens) == expected).all()
 

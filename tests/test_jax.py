@@ -21,10 +21,15 @@ def test_everything_can_happen_inside_jit(jax_front):
 
     def block(x, w1, w2):
         experts = mk.Experts(
-            mk.quantize(w1, "int4", symmetric=False), mk.dequantize(mk.quantize(w2, "nvfp4")),
-            activation=mk.ActivationType.SwigluBias, gate_layout="up_gate", limit=1.5,
+            mk.quantize(w1, "int4", symmetric=False),
+            mk.dequantize(mk.quantize(w2, "nvfp4")),
+            activation=mk.ActivationType.SwigluBias,
+            gate_layout="up_gate",
+            limit=1.5,
         )
-        return mk.fused_moe(x, experts, *mk.route(x[:, :6], 2, score="sigmoid", scale=2.5), activation_quant="fp8")
+        return mk.fused_moe(
+            x, experts, *mk.route(x[:, :6], 2, score="sigmoid", scale=2.5), activation_quant="fp8"
+        )
 
     assert_same_bits(jax.jit(block)(x, dense.fc1, dense.fc2), block(x, dense.fc1, dense.fc2))
 

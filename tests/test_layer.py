@@ -8,8 +8,19 @@ import pytest
 import fronts
 import moekern as mk
 from layers import (
-    ACTIVATIONS, BF16, FORMATS, GATE_LAYOUTS, PLAIN, TOLERANCE, assert_same_bits, check, make_call, make_experts,
-    normal, row_errors, rows_of,
+    ACTIVATIONS,
+    BF16,
+    FORMATS,
+    GATE_LAYOUTS,
+    PLAIN,
+    TOLERANCE,
+    assert_same_bits,
+    check,
+    make_call,
+    make_experts,
+    normal,
+    row_errors,
+    rows_of,
 )
 from moekern import ActivationType
 
@@ -28,14 +39,18 @@ def check_small_and_large(device, experts, dtype="bfloat16", **options):
 @pytest.mark.parametrize("format", PLAIN + FORMATS)
 @pytest.mark.parametrize("shape", [(5, 384, 160), (3, 150, 77)], ids=["aligned", "ragged"])
 def test_every_entry_of_the_support_table(device, format, shape):
-    entries = [e for e in mk.capabilities().support if (e.device, e.format) == (device.device, format)]
+    entries = [
+        e for e in mk.capabilities().support if (e.device, e.format) == (device.device, format)
+    ]
     assert len(entries) == 18
     experts = make_experts(format, shape=shape)
     for entry in entries:
         rounding = None if entry.activation_quant == "none" else entry.activation_quant
         check_small_and_large(device, experts, entry.dtype, activation_quant=rounding)
         if shape[1] == 384:
-            plan = mk.explain(*device.put(make_call(experts, 1, dtype=entry.dtype)), activation_quant=rounding)
+            plan = mk.explain(
+                *device.put(make_call(experts, 1, dtype=entry.dtype)), activation_quant=rounding
+            )
             assert plan.count(f"multiplied in {entry.operand}") == 2
 
 
@@ -68,7 +83,10 @@ def test_gate_layouts_and_biases(device, format, layout, biases):
     ("activation", "parameters"),
     [
         (ActivationType.SwigluBias, {"alpha": 1.702, "beta": 1.0, "limit": 7.0}),
-        (ActivationType.SwigluBias, {"alpha": np.linspace(0.5, 3, 6, dtype="float32"), "beta": [0, 1, 2, -1, -2, 3]}),
+        (
+            ActivationType.SwigluBias,
+            {"alpha": np.linspace(0.5, 3, 6, dtype="float32"), "beta": [0, 1, 2, -1, -2, 3]},
+        ),
         (ActivationType.Swiglu, {"limit": np.linspace(1, 6, 6).astype(BF16)}),
         (ActivationType.SwigluStep, {"limit": np.float32(2)}),
         (ActivationType.SwigluStep, {}),
@@ -86,7 +104,9 @@ def test_activation_parameters(device, dtype, activation, parameters):
 def test_group_sizes(device, format, group_size, dtype):
     for symmetric in (True, format == "fp8"):
         options = {"group_size": group_size, "symmetric": symmetric}
-        check_small_and_large(device, make_experts(format, shape=(3, 592, 176), quantize=options), dtype)
+        check_small_and_large(
+            device, make_experts(format, shape=(3, 592, 176), quantize=options), dtype
+        )
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
@@ -99,7 +119,10 @@ def test_checkpoint_scales_and_zero_points(device, bits, scale_dtype, shift):
         groups = (4, rows, columns // 128)
         scales = normal(rng, *groups, scale=2.0 ** (1 - bits) / columns**0.5, dtype=scale_dtype)
         points = rng.integers(0, 2**bits, groups, dtype=np.uint8)
-        shifts = {"zeros": points, "offsets": (-scales.astype("float32") * points).astype(scale_dtype)}
+        shifts = {
+            "zeros": points,
+            "offsets": (-scales.astype("float32") * points).astype(scale_dtype),
+        }
         return mk.Quantized.from_codes(
             f"int{bits}",
             rng.integers(0, 256, (4, rows, columns * bits // 8), dtype=np.uint8),
@@ -108,13 +131,25 @@ def test_checkpoint_scales_and_zero_points(device, bits, scale_dtype, shift):
             **({shift: shifts[shift]} if shift else {}),
         )
 
-    experts = mk.Experts(projection(512, 384), projection(384, 256), activation=ActivationType.Swiglu, gate_layout="up_gate")
+    experts = mk.Experts(
+        projection(512, 384),
+        projection(384, 256),
+        activation=ActivationType.Swiglu,
+        gate_layout="up_gate",
+    )
     for dtype in PLAIN:
         check_small_and_large(device, experts, dtype)
 
 
 @pytest.mark.parametrize(
-    "formats", [("int4", "int8"), ("bfloat16", "mxfp4"), ("nvfp4", "float32"), ("float16", "int2"), ("mxfp6", "fp8")]
+    "formats",
+    [
+        ("int4", "int8"),
+        ("bfloat16", "mxfp4"),
+        ("nvfp4", "float32"),
+        ("float16", "int2"),
+        ("mxfp6", "fp8"),
+    ],
 )
 @pytest.mark.parametrize("dtype", PLAIN)
 def test_projections_may_differ(device, formats, dtype):
@@ -123,7 +158,17 @@ def test_projections_may_differ(device, formats, dtype):
 
 @pytest.mark.parametrize("format", ["int4", "bfloat16", "mxfp6", "fp8"])
 @pytest.mark.parametrize(
-    "shape", [(1, 32, 16), (2, 1025, 24), (3, 40, 1407), (7, 2880, 192), (2, 4304, 80), (2, 96, 4112), (300, 64, 32)], ids=str
+    "shape",
+    [
+        (1, 32, 16),
+        (2, 1025, 24),
+        (3, 40, 1407),
+        (7, 2880, 192),
+        (2, 4304, 80),
+        (2, 96, 4112),
+        (300, 64, 32),
+    ],
+    ids=str,
 )
 def test_shapes(device, format, shape):
     check_small_and_large(device, make_experts(format, shape=shape))
@@ -138,7 +183,9 @@ def test_many_experts_and_slots(device, experts, top_k):
 
 def scalar_layer(gate, up, down, dtype, **options):
     fc1, fc2 = np.array([[[gate], [up]]], dtype), np.array([[[down]]], dtype)
-    experts = mk.Experts(fc1, fc2, activation=ActivationType.Swiglu, **{"gate_layout": "gate_up"} | options)
+    experts = mk.Experts(
+        fc1, fc2, activation=ActivationType.Swiglu, **{"gate_layout": "gate_up"} | options
+    )
     return np.ones((1, 1), dtype), experts, np.ones((1, 1), "float32"), np.zeros((1, 1), "int32")
 
 
@@ -162,9 +209,13 @@ def test_activations_element_by_element(device, activation):
     x = np.stack([gates, np.cos(gates) * 30], axis=1).astype("float32")
     fc1 = np.eye(2, dtype="float32")[None, : 1 + activation.is_gated]
     layout = "gate_up" if activation.is_gated else None
-    experts = mk.Experts(fc1, np.ones((1, 2, 1), "float32"), activation=activation, gate_layout=layout)
+    experts = mk.Experts(
+        fc1, np.ones((1, 2, 1), "float32"), activation=activation, gate_layout=layout
+    )
     call = x, experts, np.ones((len(x), 1), "float32"), np.zeros((len(x), 1), "int32")
-    np.testing.assert_allclose(device.fused_moe(*call), mk.reference.fused_moe(*call), rtol=2e-5, atol=1e-30)
+    np.testing.assert_allclose(
+        device.fused_moe(*call), mk.reference.fused_moe(*call), rtol=2e-5, atol=1e-30
+    )
 
 
 @pytest.mark.parametrize("rounding", ["int8", "fp8", "mxfp8", "mxfp4", "nvfp4"])
@@ -176,10 +227,15 @@ def test_activation_quant_is_honoured(device, rounding):
     assert np.median(rounded) < 0.1 * np.median(exact)
 
 
-@pytest.mark.parametrize(("rounding", "unit"), [("fp8", 1 / 448), ("int8", 1 / 127), ("nvfp4", 1 / 2688)])
+@pytest.mark.parametrize(
+    ("rounding", "unit"), [("fp8", 1 / 448), ("int8", 1 / 127), ("nvfp4", 1 / 2688)]
+)
 def test_static_input_scales(device, rounding, unit):
     """They are small enough to clip, so dynamic scales would give another result."""
-    scales = {"fc1_input_scale": np.linspace(0.5, 2, 6, dtype="float32") * unit, "fc2_input_scale": 0.3 * unit}
+    scales = {
+        "fc1_input_scale": np.linspace(0.5, 2, 6, dtype="float32") * unit,
+        "fc2_input_scale": 0.3 * unit,
+    }
     check_small_and_large(device, make_experts("fp8", **scales), activation_quant=rounding)
 
 

@@ -28,7 +28,9 @@ def as_bytes(tensor):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_mx_quantizers_match_torchao(device, format, rule, dtype):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
-    element = {"mxfp8": torch.float8_e4m3fn, "mxfp6": "fp6_e2m3", "mxfp4": torch.float4_e2m1fn_x2}[format]
+    element = {"mxfp8": torch.float8_e4m3fn, "mxfp6": "fp6_e2m3", "mxfp4": torch.float4_e2m1fn_x2}[
+        format
+    ]
     mode = {"floor": mx.ScaleCalculationMode.FLOOR, "round_up": mx.ScaleCalculationMode.RCEIL}[rule]
     x = wide_values(dtype)
     scales, codes = map(as_bytes, mx.to_mx(TORCH.put(x), element, 32, mode))
@@ -81,17 +83,21 @@ def test_mxfp4_matches_gguf(device):
     blocks = gguf.quants.quantize(x, kind)
     ours = mk.encode(device.put(x), "mxfp4")
     assert_same_bits(ours.scales, blocks[:, ::17])
-    np.testing.assert_array_equal(to_numpy(mk.dequantize(ours)), gguf.quants.dequantize(blocks, kind))
+    np.testing.assert_array_equal(
+        to_numpy(mk.dequantize(ours)), gguf.quants.dequantize(blocks, kind)
+    )
 
 
-# At 2 and 8 bits ONNX Runtime rounds its activations to int8, which is nearly all of the difference.
+# At 2 and 8 bits ONNX Runtime rounds its activations to int8, which is most of the difference.
 @pytest.mark.parametrize(("bits", "tolerance"), [(4, 5e-6), (2, 0.04), (8, 0.04)])
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_integer_layers_match_onnx_runtime(device, bits, tolerance, group_size):
     rng = np.random.default_rng(2)
     dense = TORCH.put([normal(rng, 6, 256, 384, scale=0.05), normal(rng, 6, 384, 128, scale=0.1)])
     fc1, fc2 = (mk.encode(w, f"int{bits}", group_size=group_size) for w in dense)
-    packed = (mk.Quantized.from_codes(c.format, to_numpy(c.codes), to_numpy(c.scales)) for c in (fc1, fc2))
+    packed = (
+        mk.Quantized.from_codes(c.format, to_numpy(c.codes), to_numpy(c.scales)) for c in (fc1, fc2)
+    )
     experts = mk.Experts(*packed, activation=mk.ActivationType.Swiglu, gate_layout="gate_up")
     x, _, weights, ids = call = make_call(experts, 40, dtype="float32")
     weights /= weights.sum(axis=1, keepdims=True)
@@ -109,7 +115,13 @@ def test_grouped_routing_matches_deepseek_in_transformers(device):
     bias, logits = router.e_score_correction_bias.normal_(0, 0.2), torch.randn(50, 256)
     _, expected_weights, expected_ids = router(logits)
     weights, ids = device.route(
-        to_numpy(logits), 8, score="sigmoid", bias=to_numpy(bias), n_group=8, topk_group=4, scale=2.5
+        to_numpy(logits),
+        8,
+        score="sigmoid",
+        bias=to_numpy(bias),
+        n_group=8,
+        topk_group=4,
+        scale=2.5,
     )
     expected = torch.zeros(50, 256).scatter(1, expected_ids, expected_weights)
     np.testing.assert_allclose(np.take_along_axis(expected.numpy(), ids, 1), weights, rtol=1e-5)

@@ -14,7 +14,12 @@ TESTS = Path(__file__).parent
 
 def python(*arguments, **environment):
     result = subprocess.run(
-        [sys.executable, *arguments], cwd=TESTS, env=os.environ | environment, capture_output=True, text=True, timeout=900
+        [sys.executable, *arguments],
+        cwd=TESTS,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout.strip()
@@ -66,7 +71,9 @@ print(len(os.listdir("/proc/self/task")) - before)
 
 
 def test_an_unknown_instruction_set_is_refused():
-    with pytest.raises(AssertionError, match="MOEKERN_CPU_ISA must be portable, avx2 or avx512, got sse"):
+    with pytest.raises(
+        AssertionError, match="MOEKERN_CPU_ISA must be portable, avx2 or avx512, got sse"
+    ):
         python("-c", "import moekern; moekern.capabilities()", MOEKERN_CPU_ISA="sse")
 
 
@@ -74,7 +81,10 @@ def test_an_unknown_instruction_set_is_refused():
 def test_narrower_instruction_sets(isa):
     if mk.capabilities().cpu_isa in ("portable", isa):
         pytest.skip("this process already runs it, or cannot")
-    assert python("-c", "import moekern; print(moekern.capabilities().cpu_isa)", MOEKERN_CPU_ISA=isa) == isa
+    assert (
+        python("-c", "import moekern; print(moekern.capabilities().cpu_isa)", MOEKERN_CPU_ISA=isa)
+        == isa
+    )
     python("-m", "pytest", "-qx", "-m", "kernels and not cuda", MOEKERN_CPU_ISA=isa)
 
 

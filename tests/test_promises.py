@@ -8,19 +8,37 @@ import pytest
 
 import moekern as mk
 from layers import (
-    ACTIVATIONS, BF16, FORMATS, PLAIN, assert_matches_reference, assert_same_bits, check, make_call, make_experts,
-    make_weights, rows_of,
+    ACTIVATIONS,
+    BF16,
+    FORMATS,
+    PLAIN,
+    assert_matches_reference,
+    assert_same_bits,
+    check,
+    make_call,
+    make_experts,
+    make_weights,
+    rows_of,
 )
 
 pytestmark = pytest.mark.kernels
 
-CASES = [("int4", "bfloat16"), ("bfloat16", "bfloat16"), ("float16", "float16"), ("int4", "float32"), ("mxfp4", "bfloat16"), ("fp8", "float16")]
+CASES = [
+    ("int4", "bfloat16"),
+    ("bfloat16", "bfloat16"),
+    ("float16", "float16"),
+    ("int4", "float32"),
+    ("mxfp4", "bfloat16"),
+    ("fp8", "float16"),
+]
 cases = pytest.mark.parametrize(("format", "dtype"), CASES)
 
 
 @cases
 def test_a_token_does_not_depend_on_its_batch(device, format, dtype):
-    call = make_call(make_experts(format, shape=(2, 640, 384), biases=(True, True)), 600, dtype=dtype)
+    call = make_call(
+        make_experts(format, shape=(2, 640, 384), biases=(True, True)), 600, dtype=dtype
+    )
     y = check(device, call)
     on_device = device.put(call)
     # Every token goes to both experts, so these sizes meet every tile width.
@@ -102,7 +120,12 @@ def test_no_slots_and_no_experts(device):
 def test_bad_values_stay_in_their_rows(device, format, dtype, tokens, rounding):
     call = make_call(make_experts(format), tokens, dtype=dtype)
     clean = device.fused_moe(*call, activation_quant=rounding)
-    call[0][1, 7], call[0][3, 0], call[0][4], call[2][6, 1] = np.nan, np.inf, 6e4 if dtype == "float16" else 1e30, np.nan
+    call[0][1, 7], call[0][3, 0], call[0][4], call[2][6, 1] = (
+        np.nan,
+        np.inf,
+        6e4 if dtype == "float16" else 1e30,
+        np.nan,
+    )
     y = device.fused_moe(*call, activation_quant=rounding)
     others = np.setdiff1d(np.arange(tokens), [1, 3, 4, 6])
     assert_same_bits(y[others], clean[others])
@@ -125,7 +148,9 @@ def test_unused_experts_may_hold_anything(device, format, tokens):
         w[0], w[2] = np.nan, np.inf
         return w.astype(format) if format in PLAIN else mk.quantize(w, format)
 
-    experts = dataclasses.replace(make_experts(), fc1=weights((3, 96, 328)), fc2=weights((3, 328, 48)))
+    experts = dataclasses.replace(
+        make_experts(), fc1=weights((3, 96, 328)), fc2=weights((3, 328, 48))
+    )
     call = make_call(experts, tokens, top_k=1)
     call[3][:] = 1
     check(device, call)
@@ -136,9 +161,15 @@ def test_unused_experts_may_hold_anything(device, format, tokens):
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_huge_and_tiny_scales(device, format, dtype, size):
     rng = np.random.default_rng(4)
-    fc1, fc2 = make_weights(rng, (3, 128, 256), format, size), make_weights(rng, (3, 256, 128), format, 1 / size)
+    fc1, fc2 = (
+        make_weights(rng, (3, 128, 256), format, size),
+        make_weights(rng, (3, 256, 128), format, 1 / size),
+    )
     for tokens in (2, 70):
-        check(device, make_call(mk.Experts(fc1, fc2, activation=mk.ActivationType.Relu), tokens, dtype=dtype))
+        check(
+            device,
+            make_call(mk.Experts(fc1, fc2, activation=mk.ActivationType.Relu), tokens, dtype=dtype),
+        )
 
 
 @pytest.mark.parametrize("tokens", [2, 70])
@@ -151,7 +182,9 @@ def test_an_fp16_intermediate_may_exceed_fp16(device, tokens):
 @cases
 @pytest.mark.parametrize("tokens", [3, 70])
 @pytest.mark.parametrize("shape", [(4, 320, 192), (4, 136, 72), (4, 101, 37)], ids=str)
-def test_only_the_buffers_are_written_and_their_contents_do_not_matter(device, format, dtype, tokens, shape):
+def test_only_the_buffers_are_written_and_their_contents_do_not_matter(
+    device, format, dtype, tokens, shape
+):
     call = make_call(make_experts(format, shape=shape), tokens, dtype=dtype)
     call[3][1, 0] = -1
     expected, on_device = check(device, call), device.put(call)
@@ -173,9 +206,15 @@ def test_the_workspace_is_monotonic_and_bounded(device):
     def size(tokens):
         def repeated(columns, dtype):
             row = device.put(np.zeros((1, columns), dtype))
-            return row.expand(tokens, -1) if device.framework == "torch" else np.broadcast_to(row, (tokens, columns))
+            return (
+                row.expand(tokens, -1)
+                if device.framework == "torch"
+                else np.broadcast_to(row, (tokens, columns))
+            )
 
-        return mk.workspace_size(repeated(7168, BF16), experts, repeated(8, "float32"), repeated(8, "int32"))
+        return mk.workspace_size(
+            repeated(7168, BF16), experts, repeated(8, "float32"), repeated(8, "int32")
+        )
 
     sizes = [size(tokens) for tokens in (0, 1, 8, 9, 100, 4096, 8000, 9000, 32000, 10**7, 2**33)]
     assert sizes == sorted(sizes)
@@ -194,7 +233,9 @@ def test_strided_inputs_give_the_same_bits(device, format, dtype, tokens):
         lambda a: device.put(np.pad(a, [(0, 0), (8, 8)]))[:, 8:-8],
     ]
     for view in views:
-        assert_same_bits(mk.fused_moe(view(call[0]), device.put(call[1]), view(call[2]), view(call[3])), expected)
+        assert_same_bits(
+            mk.fused_moe(view(call[0]), device.put(call[1]), view(call[2]), view(call[3])), expected
+        )
 
 
 @pytest.mark.parametrize("dtype", PLAIN)
@@ -203,6 +244,10 @@ def test_strided_weights(device, dtype, tokens):
     call = make_call(make_experts(dtype), tokens, dtype=dtype)
     x, experts, weights, ids = device.put(call)
     transposed = device.put(call[1].fc1.swapaxes(1, 2).copy()).swapaxes(1, 2)
-    padded = device.put(np.pad(call[1].fc2, [(0, 0), (1, 2), (8, 16)], constant_values=np.nan))[:, 1:-2, 8:-16]
+    padded = device.put(np.pad(call[1].fc2, [(0, 0), (1, 2), (8, 16)], constant_values=np.nan))[
+        :, 1:-2, 8:-16
+    ]
     for change in ({"fc1": transposed}, {"fc2": padded}):
-        assert_matches_reference(mk.fused_moe(x, dataclasses.replace(experts, **change), weights, ids), call)
+        assert_matches_reference(
+            mk.fused_moe(x, dataclasses.replace(experts, **change), weights, ids), call
+        )

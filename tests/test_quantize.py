@@ -19,7 +19,16 @@ ELEMENTS = {
     "nvfp4": ml_dtypes.float4_e2m1fn,
 }
 # On normally distributed weights, with each format's defaults.
-ERRORS = {"int8": 0.009, "int4": 0.11, "int2": 0.36, "fp8": 0.028, "mxfp8": 0.032, "mxfp6": 0.03, "mxfp4": 0.12, "nvfp4": 0.1}
+ERRORS = {
+    "int8": 0.009,
+    "int4": 0.11,
+    "int2": 0.36,
+    "fp8": 0.028,
+    "mxfp8": 0.032,
+    "mxfp6": 0.03,
+    "mxfp4": 0.12,
+    "nvfp4": 0.1,
+}
 
 
 def to_stream(codes, bits):
@@ -66,7 +75,9 @@ def test_integer_codes_are_kept_exactly(device, bits, columns, group, shift):
     else:
         options, expected = {}, (codes - np.float32(2 ** (bits - 1))) * spread(scales)
     arrays = device.put([to_stream(codes, bits), scales])
-    q = mk.Quantized.from_codes(f"int{bits}", *arrays, group_size=group, columns=columns, **device.put(options))
+    q = mk.Quantized.from_codes(
+        f"int{bits}", *arrays, group_size=group, columns=columns, **device.put(options)
+    )
     np.testing.assert_array_equal(dequantized(q), expected)
     np.testing.assert_array_equal(mk.reference.dequantize(q).astype("float32"), expected)
 
@@ -93,13 +104,17 @@ def test_every_code_decodes_as_ml_dtypes_says(device, format, dtype):
         np.testing.assert_array_equal(y[-1].astype("float32"), values)
 
 
-@pytest.mark.parametrize(("format", "element"), [("mxfp4", ml_dtypes.float8_e8m0fnu), ("nvfp4", ml_dtypes.float8_e4m3fn)])
+@pytest.mark.parametrize(
+    ("format", "element"), [("mxfp4", ml_dtypes.float8_e8m0fnu), ("nvfp4", ml_dtypes.float8_e4m3fn)]
+)
 def test_every_scale_decodes_as_ml_dtypes_says(device, format, element):
     scales = np.arange(256, dtype=np.uint8).reshape(1, 256, 1)
     ones = np.full((1, 256, 8), 0x22, np.uint8)
     for given in (scales, scales.view(element)):
         q = mk.Quantized.from_codes(format, *device.put([ones, given]))
-        np.testing.assert_array_equal(dequantized(q)[..., :1], scales.view(element).astype("float32"))
+        np.testing.assert_array_equal(
+            dequantized(q)[..., :1], scales.view(element).astype("float32")
+        )
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxfp4"])
@@ -112,33 +127,48 @@ def test_rounding_is_to_nearest_even_and_saturates(device, format):
     assert_same_bits(dequantized(mk.encode(device.put(blocks), format))[:, 0], expected)
 
 
-@pytest.mark.parametrize(("block_rows", "group", "shape"), [(None, None, (2, 3)), (1, 128, (150, 3)), (1, -1, (150, 1)), (-1, -1, (1, 1))])
+@pytest.mark.parametrize(
+    ("block_rows", "group", "shape"),
+    [(None, None, (2, 3)), (1, 128, (150, 3)), (1, -1, (150, 1)), (-1, -1, (1, 1))],
+)
 def test_fp8_scale_schemes(device, block_rows, group, shape):
     w = normal(np.random.default_rng(2), 2, 150, 300)
     codes = mk.encode(device.put(w), "fp8", block_rows=block_rows, group_size=group)
-    height, width = (128 if n in (2, 3) else -(-size // n) for n, size in zip(shape, w.shape[1:], strict=True))
-    peaks = np.maximum.reduceat(np.maximum.reduceat(np.abs(w), range(0, 150, height), 1), range(0, 300, width), 2)
+    height, width = (
+        128 if n in (2, 3) else -(-size // n) for n, size in zip(shape, w.shape[1:], strict=True)
+    )
+    peaks = np.maximum.reduceat(
+        np.maximum.reduceat(np.abs(w), range(0, 150, height), 1), range(0, 300, width), 2
+    )
     assert_same_bits(codes.scales, peaks / np.float32(448))
     scales = to_numpy(codes.scales).repeat(height, 1).repeat(width, 2)[:, :150, :300]
     expected = (w / scales).clip(-448, 448).astype(ELEMENTS["fp8"]).astype("float32") * scales
     np.testing.assert_array_equal(dequantized(codes), expected)
     for given in (codes.scales, codes.scales.squeeze()):
-        np.testing.assert_array_equal(dequantized(mk.Quantized.from_codes("fp8", codes.codes, given)), expected)
+        np.testing.assert_array_equal(
+            dequantized(mk.Quantized.from_codes("fp8", codes.codes, given)), expected
+        )
 
 
 def test_nvfp4_global_scales(device):
     x = normal(np.random.default_rng(3), 9, 80) * np.logspace(-6, 6, 9, dtype="float32")[:, None]
     x[4] = 0
     per_token = mk.encode(device.put(x), "nvfp4", per_token=True)
-    np.testing.assert_allclose(to_numpy(per_token.global_scale), np.abs(x).max(axis=1) / 2688, rtol=1e-6, atol=1e-37)
+    np.testing.assert_allclose(
+        to_numpy(per_token.global_scale), np.abs(x).max(axis=1) / 2688, rtol=1e-6, atol=1e-37
+    )
     assert (row_errors(dequantized(per_token), x.astype("float64")) < 0.14).all()
-    assert float(mk.encode(device.put(x), "nvfp4").global_scale) == np.abs(x).max() / np.float32(2688)
+    assert float(mk.encode(device.put(x), "nvfp4").global_scale) == np.abs(x).max() / np.float32(
+        2688
+    )
     given = mk.encode(device.put(x), "nvfp4", global_scale=0.5)
     assert dequantized(given).max() == 2688 * 0.5
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize(("layout", "height"), [(ScaleLayout.SWIZZLED_128x4, 128), (ScaleLayout.SWIZZLED_8x4, 8)])
+@pytest.mark.parametrize(
+    ("layout", "height"), [(ScaleLayout.SWIZZLED_128x4, 128), (ScaleLayout.SWIZZLED_8x4, 8)]
+)
 def test_swizzled_scales_are_padded_with_zeros(device, format, layout, height):
     x = device.put(normal(np.random.default_rng(4), 2, 133, 208))
     linear, swizzled = mk.encode(x, format), mk.encode(x, format, scale_layout=layout)
@@ -148,7 +178,11 @@ def test_swizzled_scales_are_padded_with_zeros(device, format, layout, height):
     assert_same_bits(swizzled.scales, tiles.transpose(0, 1, 4, 3, 2, 5).reshape(2, -1))
     assert_same_bits(dequantized(swizzled), dequantized(linear))
     packed = mk.Quantized.from_codes(
-        format, swizzled.codes, swizzled.scales, global_scale=swizzled.global_scale, scale_layout=layout
+        format,
+        swizzled.codes,
+        swizzled.scales,
+        global_scale=swizzled.global_scale,
+        scale_layout=layout,
     )
     assert_same_bits(dequantized(packed), dequantized(linear))
 
@@ -164,7 +198,9 @@ def test_the_scale_search_beats_round_to_nearest(device, bits, gain, symmetric):
     else:
         step = (high - low) / (2**bits - 1)
         nearest = np.rint((w - low) / step) * step + low
-    ours = dequantized(mk.quantize(device.put(w), f"int{bits}", group_size=128, symmetric=symmetric))
+    ours = dequantized(
+        mk.quantize(device.put(w), f"int{bits}", group_size=128, symmetric=symmetric)
+    )
     assert np.linalg.norm(ours - w) < gain * np.linalg.norm(nearest - w)
 
 

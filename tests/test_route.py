@@ -42,7 +42,8 @@ def test_rules(device, rule, experts, top_k):
 
 @pytest.mark.parametrize("dtype", PLAIN)
 @pytest.mark.parametrize(
-    ("experts", "top_k", "groups"), [(1, 1, 1), (60, 60, 1), (512, 22, 1), (4096, 9, 1), (96, 5, 96), (4096, 3, 4096)]
+    ("experts", "top_k", "groups"),
+    [(1, 1, 1), (60, 60, 1), (512, 22, 1), (4096, 9, 1), (96, 5, 96), (4096, 3, 4096)],
 )
 def test_sizes_and_dtypes(device, dtype, experts, top_k, groups):
     logits = normal(np.random.default_rng(1), 7, experts, dtype=dtype)
@@ -85,4 +86,6 @@ def test_routing_replay_leaves_later_rows_alone(mutable_front):
     replay = mutable_front.put(np.full((8, 4), -7, np.int16))
     _, indices = mk.route(logits, 4, routing_replay_out=replay)
     np.testing.assert_array_equal(to_numpy(indices), mk.reference.route(logits, 4)[1])
-    np.testing.assert_array_equal(to_numpy(replay), np.vstack([to_numpy(indices), np.full((3, 4), -7)]))
+    np.testing.assert_array_equal(
+        to_numpy(replay), np.vstack([to_numpy(indices), np.full((3, 4), -7)])
+    )

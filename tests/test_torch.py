@@ -30,7 +30,11 @@ def test_opcheck(torch_front, format):
         (torch.ops.moekern.route, routing),
     ]:
         # The other checks compare workspaces, whose contents vary from run to run on a GPU.
-        only = {"test_utils": ("test_schema", "test_faketensor")} if "out" in op.__name__.split("_") else {}
+        only = (
+            {"test_utils": ("test_schema", "test_faketensor")}
+            if "out" in op.__name__.split("_")
+            else {}
+        )
         assert set(torch.library.opcheck(op, arguments, **only).values()) == {"SUCCESS"}
 
 
@@ -54,8 +58,11 @@ def test_everything_can_happen_inside_a_compiled_graph(torch_front):
 
     def block(x, w1, w2, out):
         experts = mk.Experts(
-            mk.quantize(w1, "int4"), mk.dequantize(mk.quantize(w2, "nvfp4")),
-            activation=mk.ActivationType.SwigluBias, gate_layout="up_gate", limit=1.5,
+            mk.quantize(w1, "int4"),
+            mk.dequantize(mk.quantize(w2, "nvfp4")),
+            activation=mk.ActivationType.SwigluBias,
+            gate_layout="up_gate",
+            limit=1.5,
         )
         mk.fused_moe(x, experts, weights, ids, activation_quant="fp8", out=out)
         return out
@@ -72,7 +79,11 @@ def test_backward_raises(torch_front, compiled, trained):
     call = make_call(make_experts("bfloat16"), 5)
     x, experts, weights, ids = torch_front.put(call)
     {"x": x, "fc1": experts.fc1, "topk_weights": weights}[trained].requires_grad_()
-    function = torch.compile(mk.fused_moe, fullgraph=True, backend="aot_eager") if compiled else mk.fused_moe
+    function = (
+        torch.compile(mk.fused_moe, fullgraph=True, backend="aot_eager")
+        if compiled
+        else mk.fused_moe
+    )
     y = function(x, experts, weights, ids)
     assert_matches_reference(y, call)
     with pytest.raises(RuntimeError, match="no backward pass"):
@@ -90,7 +101,9 @@ def test_experts_are_pytrees(torch_front):
 
 
 def test_flush_to_zero_on_the_calling_thread_changes_nothing():
-    x, experts, weights, ids = make_call(make_experts("float32", activation=mk.ActivationType.Identity), 40, dtype="float32")
+    x, experts, weights, ids = make_call(
+        make_experts("float32", activation=mk.ActivationType.Identity), 40, dtype="float32"
+    )
     call = fronts.Front("torch", "cpu").put([x * np.float32(1e-38), experts, weights, ids])
     expected = mk.fused_moe(*call)
     torch.set_flush_denormal(True)
@@ -137,7 +150,9 @@ def test_side_streams_see_what_was_written_just_before(tokens):
 @pytest.mark.cuda
 @pytest.mark.parametrize("tokens", [1, 6, 300])
 def test_chained_layers_share_a_workspace(tokens):
-    x, experts, _, _ = call = fronts.TORCH_CUDA.put(make_call(make_experts(biases=(True, True)), tokens))
+    x, experts, _, _ = call = fronts.TORCH_CUDA.put(
+        make_call(make_experts(biases=(True, True)), tokens)
+    )
     workspace = x.new_empty(mk.workspace_size(*call), dtype=torch.uint8)
 
     def chain(x, between):

@@ -19,15 +19,30 @@ def zeros(*shape, dtype="float32"):
 @pytest.mark.parametrize(
     ("index", "value", "error", "message"),
     [
-        (3, zeros(4, 2, dtype="int16"), TypeError, "fused_moe: topk_indices must be int32, got int16"),
-        (3, zeros(5, 2, dtype="int32"), ValueError, r"topk_indices must be \[T=4, k\], got \[5, 2\]"),
+        (
+            3,
+            zeros(4, 2, dtype="int16"),
+            TypeError,
+            "fused_moe: topk_indices must be int32, got int16",
+        ),
+        (
+            3,
+            zeros(5, 2, dtype="int32"),
+            ValueError,
+            r"topk_indices must be \[T=4, k\], got \[5, 2\]",
+        ),
         (3, zeros(4, 2000, dtype="int32"), ValueError, "k must be from 0 to 1024, got 2000"),
         (2, zeros(4, 3), ValueError, r"topk_weights must be \[T=4, k=2\], got \[4, 3\]"),
         (2, None, TypeError, "topk_weights is required"),
         (2, [[1.0, 1.0]] * 4, TypeError, "topk_weights must be a .* array like x"),
         (0, zeros(4, 319), ValueError, r"x must be \[T, H=320\], got \[4, 319\]"),
         (0, zeros(1, 4, 320), ValueError, r"x must be \[T, H=320\], got \[1, 4, 320\]"),
-        (0, zeros(4, 320, dtype="int32"), TypeError, "x must be bfloat16, float16 or float32, got int32"),
+        (
+            0,
+            zeros(4, 320, dtype="int32"),
+            TypeError,
+            "x must be bfloat16, float16 or float32, got int32",
+        ),
         (0, "text", TypeError, "x must be a NumPy, torch, JAX or CuPy array, got str"),
         (1, None, TypeError, "experts must be an Experts, got NoneType"),
     ],
@@ -64,11 +79,23 @@ def test_bad_outputs_are_refused_and_left_alone(mutable_front):
         ({"out": call[0]}, ValueError, "out must not overlap x"),
         ({"out": out[:3]}, ValueError, r"out must be \[T=4, H=320\], got \[3, 320\]"),
         ({"out": put(zeros(4, 320))}, TypeError, "out must be bfloat16, got float32"),
-        ({"out": out, "workspace": put(zeros(size - 1, dtype="uint8"))}, ValueError, f"workspace must hold {size} bytes, got {size - 1}"),
+        (
+            {"out": out, "workspace": put(zeros(size - 1, dtype="uint8"))},
+            ValueError,
+            f"workspace must hold {size} bytes, got {size - 1}",
+        ),
         ({"workspace": put(zeros(0, dtype="uint8"))}, ValueError, "workspace must hold"),
         ({"workspace": put(zeros(size))}, TypeError, "workspace must be uint8"),
-        ({"workspace": put(zeros(2 * size, dtype="uint8"))[::2]}, ValueError, "workspace must be contiguous"),
-        ({"workspace": call[1].fc1.codes.reshape(-1)}, ValueError, "workspace must not overlap fc1 codes"),
+        (
+            {"workspace": put(zeros(2 * size, dtype="uint8"))[::2]},
+            ValueError,
+            "workspace must be contiguous",
+        ),
+        (
+            {"workspace": call[1].fc1.codes.reshape(-1)},
+            ValueError,
+            "workspace must not overlap fc1 codes",
+        ),
     ]:
         with pytest.raises(error, match=message):
             mk.fused_moe(*call, **options)
@@ -94,16 +121,26 @@ def test_jax_has_no_outputs_to_write(jax_front):
 def test_mixed_devices():
     call = make_call(make_experts(), 4)
     on_gpu, on_cpu = fronts.TORCH_CUDA.put(call), fronts.Front("torch", "cpu").put(call)
-    with pytest.raises(ValueError, match="topk_indices must be on the same device as fc2 codes, cuda:0, got cpu"):
+    with pytest.raises(
+        ValueError, match="topk_indices must be on the same device as fc2 codes, cuda:0, got cpu"
+    ):
         mk.fused_moe(*on_gpu[:3], on_cpu[3])
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "int4", "nvfp4"])
 def test_fc1_has_twice_the_rows_only_if_gated(front, format):
-    gated, plain = (front.put(make_experts(format, activation=a)) for a in (ActivationType.Swiglu, ActivationType.Relu2))
-    with pytest.raises(ValueError, match=r"fc1 must be \[E=6, 2\*I=384, H=320\] because Swiglu is gated, got \[6, 192, 320\]"):
+    gated, plain = (
+        front.put(make_experts(format, activation=a))
+        for a in (ActivationType.Swiglu, ActivationType.Relu2)
+    )
+    with pytest.raises(
+        ValueError,
+        match=r"fc1 must be \[E=6, 2\*I=384, H=320\] because Swiglu is gated, got \[6, 192, 320\]",
+    ):
         dataclasses.replace(gated, fc1=plain.fc1)
-    with pytest.raises(ValueError, match=r"fc1 must be \[E=6, I=192, H=320\] because Relu2 is not gated"):
+    with pytest.raises(
+        ValueError, match=r"fc1 must be \[E=6, I=192, H=320\] because Relu2 is not gated"
+    ):
         dataclasses.replace(plain, fc1=gated.fc1)
     if format != "bfloat16":
         with pytest.raises(ValueError, match=r"fc1 scales must be .* because Relu2 is not gated"):
@@ -113,17 +150,41 @@ def test_fc1_has_twice_the_rows_only_if_gated(front, format):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"activation": ActivationType.InvalidType}, ValueError, "valid ActivationType, got InvalidType"),
+        (
+            {"activation": ActivationType.InvalidType},
+            ValueError,
+            "valid ActivationType, got InvalidType",
+        ),
         ({"activation": 3}, TypeError, "activation must be an ActivationType, got 3"),
-        ({"gate_layout": None}, ValueError, "gate_layout must be one of .* because Swiglu is gated"),
+        (
+            {"gate_layout": None},
+            ValueError,
+            "gate_layout must be one of .* because Swiglu is gated",
+        ),
         ({"gate_layout": "gateup"}, ValueError, 'gate_layout must be one of .* got "gateup"'),
-        ({"activation": ActivationType.Relu, "fc1": zeros(6, 192, 320)}, ValueError, "Relu is not gated"),
-        ({"activation": ActivationType.Geglu, "limit": 7}, ValueError, "limit cannot be used with Geglu"),
+        (
+            {"activation": ActivationType.Relu, "fc1": zeros(6, 192, 320)},
+            ValueError,
+            "Relu is not gated",
+        ),
+        (
+            {"activation": ActivationType.Geglu, "limit": 7},
+            ValueError,
+            "limit cannot be used with Geglu",
+        ),
         ({"alpha": zeros(5)}, ValueError, r"alpha must be \[E=6\], got \[5\]"),
-        ({"fc1_bias": zeros(6, 192)}, ValueError, r"fc1_bias must be \[E=6, 2\*I=384\] because Swiglu"),
+        (
+            {"fc1_bias": zeros(6, 192)},
+            ValueError,
+            r"fc1_bias must be \[E=6, 2\*I=384\] because Swiglu",
+        ),
         ({"fc2_bias": zeros(320)}, ValueError, r"fc2_bias must be \[E=6, H=320\]"),
         ({"fc2": zeros(320, 192)}, ValueError, r"fc2 must be \[E, H, I\], got \[320, 192\]"),
-        ({"fc2": zeros(6, 320, 192, dtype="uint8")}, TypeError, "fc2 must be bfloat16, float16 or float32, got uint8"),
+        (
+            {"fc2": zeros(6, 320, 192, dtype="uint8")},
+            TypeError,
+            "fc2 must be bfloat16, float16 or float32, got uint8",
+        ),
         ({"fc2": zeros(4097, 1, 1)}, ValueError, "number of experts in fc2 must be from 0 to 4096"),
         ({"fc2": None}, TypeError, "fc2 must be a NumPy"),
     ],
@@ -153,7 +214,11 @@ def test_quantize_arguments(front, format, options, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"scales": zeros(2, 15, 2)}, ValueError, r"scales must be \[E=2, N=16, groups=2\], got \[2, 15, 2\]"),
+        (
+            {"scales": zeros(2, 15, 2)},
+            ValueError,
+            r"scales must be \[E=2, N=16, groups=2\], got \[2, 15, 2\]",
+        ),
         ({"scales": zeros(2, 16, 3)}, ValueError, "got 3 groups for K=256"),
         ({"group_size": 64}, ValueError, r"scales must be \[E=2, N=16, groups=4\]"),
         ({"codes": zeros(2, 16, 128, dtype="int8")}, TypeError, "codes must be uint8, got int8"),
@@ -166,14 +231,24 @@ def test_quantize_arguments(front, format, options, message):
     ],
 )
 def test_from_codes_arguments(front, change, error, message):
-    arguments = {"format": "int4", "codes": zeros(2, 16, 128, dtype="uint8"), "scales": zeros(2, 16, 2)}
+    arguments = {
+        "format": "int4",
+        "codes": zeros(2, 16, 128, dtype="uint8"),
+        "scales": zeros(2, 16, 2),
+    }
     with pytest.raises(error, match=message):
         mk.Quantized.from_codes(**front.put(arguments | change))
 
 
 def test_forged_weights_cannot_reach_a_kernel(device):
     q = device.put(make_weights(np.random.default_rng(0), (2, 32, 256), "int4"))
-    for change in ({"rows": 64}, {"columns": 512}, {"format": "mxfp6"}, {"scales": q.scales[:1]}, {"codes": q.codes[:, :1]}):
+    for change in (
+        {"rows": 64},
+        {"columns": 512},
+        {"format": "mxfp6"},
+        {"scales": q.scales[:1]},
+        {"codes": q.codes[:, :1]},
+    ):
         with pytest.raises(ValueError, match="must be"):
             mk.dequantize(dataclasses.replace(q, **change))
 

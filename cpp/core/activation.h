@@ -65,21 +65,32 @@ MOEKERN_INLINE F activate(F g, F u, const ActivationValues& v) {
   const auto soft_cap = [](F x, float cap) { return tanh_of(x * reciprocal(cap)) * cap; };
 
   switch (kType) {
-    case Type::Gelu: return gelu(g);
-    case Type::Relu: return at_least(g, 0);
-    case Type::Silu: return silu(g);
-    case Type::Swiglu: return silu(g) * u;
-    case Type::Geglu: return gelu(g) * u;
+    case Type::Gelu:
+      return gelu(g);
+    case Type::Relu:
+      return at_least(g, 0);
+    case Type::Silu:
+      return silu(g);
+    case Type::Swiglu:
+      return silu(g) * u;
+    case Type::Geglu:
+      return gelu(g) * u;
     case Type::SwigluBias:
       g = at_most(g, v.limit);
       return share_of(g, sigmoid(g * v.alpha)) * (clamp(u) + v.beta);
-    case Type::Relu2: return at_least(g, 0) * at_least(g, 0);
-    case Type::SwigluStep: return at_most(silu(g), v.limit) * clamp(u);
-    case Type::GegluTanh: return gelu_tanh(g) * u;
-    case Type::GeluTanh: return gelu_tanh(g);
-    case Type::Situ: return soft_cap(g, v.alpha) * sigmoid(g) * soft_cap(u, v.beta);
+    case Type::Relu2:
+      return at_least(g, 0) * at_least(g, 0);
+    case Type::SwigluStep:
+      return at_most(silu(g), v.limit) * clamp(u);
+    case Type::GegluTanh:
+      return gelu_tanh(g) * u;
+    case Type::GeluTanh:
+      return gelu_tanh(g);
+    case Type::Situ:
+      return soft_cap(g, v.alpha) * sigmoid(g) * soft_cap(u, v.beta);
     case Type::Identity:
-    case Type::InvalidType: break;
+    case Type::InvalidType:
+      break;
   }
   return g;
 }
@@ -89,11 +100,11 @@ template <class F, int kCount>
 MOEKERN_INLINE void activate(ActivationType type, F (&gate)[kCount], const F (&up)[kCount],
                              const ActivationValues& values) {
   switch (type) {
-#define X(name, ...)                                                       \
-  case ActivationType::name:                                               \
-    for (int i = 0; i < kCount; ++i) {                                     \
-      gate[i] = activate<ActivationType::name>(gate[i], up[i], values);    \
-    }                                                                      \
+#define X(name, ...)                                                    \
+  case ActivationType::name:                                            \
+    for (int i = 0; i < kCount; ++i) {                                  \
+      gate[i] = activate<ActivationType::name>(gate[i], up[i], values); \
+    }                                                                   \
     break;
     MOEKERN_ACTIVATIONS(X)
 #undef X

@@ -26,7 +26,8 @@ struct CodeMatrix {
   MOEKERN_INLINE Affine affine(int batch, int row, int group) const {
     Affine result{value_of(scales.type, load_code(scales.type, cell(scales, batch, row, group)))};
     if (zeros) {
-      result.set_zero(codes.type, zeros.type, load_code(zeros.type, cell(zeros, batch, row, group)));
+      result.set_zero(codes.type, zeros.type,
+                      load_code(zeros.type, cell(zeros, batch, row, group)));
     }
     return result;
   }
@@ -42,7 +43,8 @@ struct CodeMatrix {
     with_quantized(codes.type, [&](auto tag) {
       constexpr Element kElement = decltype(tag)::kValue;
       for (int i = 0; i < count; ++i) {
-        to[i] = transform(value_of(kElement, load_streamed(kElement, stream, codes.stride[2], column + i)));
+        to[i] = transform(
+            value_of(kElement, load_streamed(kElement, stream, codes.stride[2], column + i)));
       }
     });
   }

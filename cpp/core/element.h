@@ -16,16 +16,26 @@ struct ElementTraits {
 
 MOEKERN_INLINE constexpr ElementTraits traits(Element element) {
   switch (element) {
-    case Element::F32: return {32};
-    case Element::F16: return {16, 10, 15, 65504};
-    case Element::BF16: return {16};
-    case Element::Int8: return {8, 0, 0, 127};
-    case Element::Int4: return {4, 0, 0, 7};
-    case Element::Int2: return {2, 0, 0, 1};
-    case Element::E4M3: return {8, 3, 7, 448};
-    case Element::E2M3: return {6, 3, 1, 7.5f};
-    case Element::E2M1: return {4, 1, 1, 6};
-    default: return {8};
+    case Element::F32:
+      return {32};
+    case Element::F16:
+      return {16, 10, 15, 65504};
+    case Element::BF16:
+      return {16};
+    case Element::Int8:
+      return {8, 0, 0, 127};
+    case Element::Int4:
+      return {4, 0, 0, 7};
+    case Element::Int2:
+      return {2, 0, 0, 1};
+    case Element::E4M3:
+      return {8, 3, 7, 448};
+    case Element::E2M3:
+      return {6, 3, 1, 7.5f};
+    case Element::E2M1:
+      return {4, 1, 1, 6};
+    default:
+      return {8};
   }
 }
 MOEKERN_INLINE constexpr int bits_of(Element element) { return traits(element).bits; }
@@ -90,7 +100,9 @@ MOEKERN_INLINE u32 minifloat_code(Element element, float value) {
 // U is u32 or a vector of it; the result is in the low half.
 template <class U>
 MOEKERN_INLINE U bf16_code(U bits) {
-  return ((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x00400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return ((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x00400000
+                                           : bits + 0x7fff + (bits >> 16 & 1)) >>
+         16;
 }
 
 // E8M0 takes powers of two and NaN only.

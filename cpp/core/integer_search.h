@@ -61,7 +61,8 @@ class IntegerSearch {
     }
     const float scale = rounded_to(Element::BF16, slope * step());
     if (symmetric_) return {scale};
-    return {scale, kMiddle, rounded_to(Element::BF16, centre() + intercept * step() - kMiddle * scale)};
+    return {scale, kMiddle,
+            rounded_to(Element::BF16, centre() + intercept * step() - kMiddle * scale)};
   }
 
  private:

@@ -27,7 +27,8 @@ MOEKERN_INLINE void raise_peak(u32& peak, u32 bits) {
 }
 
 // Pads the run to a multiple of kSmallestGroup.
-MOEKERN_OUTLINED_ON_GPU void read_padded(const View& values, const u8* from, int count, float* run) {
+MOEKERN_OUTLINED_ON_GPU void read_padded(const View& values, const u8* from, int count,
+                                         float* run) {
   load_run(values.type, from, values.stride[2], count, run);
   for (int i = count; i % kSmallestGroup; ++i) run[i] = run[0];
 }
@@ -63,7 +64,8 @@ struct PeakJob {
   MOEKERN_INLINE void operator()(int batch, int row, int run) const {
     const int begin = run * kLargestGroup, end = lesser(begin + kLargestGroup, columns);
     for_each_run(values, batch, row, begin, end, [&](const float* run_values, int count, int) {
-      raise_peak(peaks.as<u32>(batch, row / block_rows, run), bit_cast<u32>(peak_of(run_values, count)));
+      raise_peak(peaks.as<u32>(batch, row / block_rows, run),
+                 bit_cast<u32>(peak_of(run_values, count)));
     });
   }
 };
@@ -77,7 +79,8 @@ struct PeakToScaleJob {
   MOEKERN_INLINE void operator()(int i, int j, int k) const {
     float& peak = peaks.as<float>(i, j, k);
     const FormatTraits f = traits(format);
-    peak = f.has_global_scale ? global_scale_for(f, peak) : block_scale(f, ScaleRule::Floor, peak, 1);
+    peak =
+        f.has_global_scale ? global_scale_for(f, peak) : block_scale(f, ScaleRule::Floor, peak, 1);
   }
 };
 
@@ -115,11 +118,15 @@ struct EncodeJob {
       if (out.zeros) store(out.zeros, batch, row, group, affine.offset);
       for_each([&](const float* run, int count, int column) {
         u8* to = out.codes.at(batch, row) + stream_bytes(kElement, column);
-        const float origin = affine(0), inverse = out.global_scale ? inverse_scale(affine.scale, global) : 0;
+        const float origin = affine(0),
+                    inverse = out.global_scale ? inverse_scale(affine.scale, global) : 0;
         if (kElement == Element::E2M1 && out.global_scale) {
-          write_codes<kElement>(run, count, to, [&](float x) { return code_of(kElement, x * inverse); });
+          write_codes<kElement>(run, count, to,
+                                [&](float x) { return code_of(kElement, x * inverse); });
         } else {
-          write_codes<kElement>(run, count, to, [&](float x) { return scaled_code<kElement>(x - origin, affine.scale); });
+          write_codes<kElement>(run, count, to, [&](float x) {
+            return scaled_code<kElement>(x - origin, affine.scale);
+          });
         }
       });
     });
@@ -158,7 +165,8 @@ struct ExpandJob {
   int first_row = 0;  // of the source
 
   MOEKERN_INLINE void operator()(int batch, int row, int run) const {
-    const int column = run * kSmallestGroup, count = lesser(source.columns - column, kSmallestGroup);
+    const int column = run * kSmallestGroup,
+              count = lesser(source.columns - column, kSmallestGroup);
     float values[kSmallestGroup];
     source.load(batch, first_row + row, column, count, values);
     const float factor = source.row_factor(batch, first_row + row);
@@ -230,7 +238,8 @@ struct PackCodesJob {
         for (int i = 0; i < field_count(kElement); ++i) {
           const Field field = field_of(kElement, i);
           words[field.block_offset(plane) / kLineBytes + line] |=
-              (quad >> field.shift_in_code & field.mask() * 0x01010101) << field.shift_in_byte(plane);
+              (quad >> field.shift_in_code & field.mask() * 0x01010101)
+              << field.shift_in_byte(plane);
         }
       }
     }
@@ -251,7 +260,8 @@ struct PackScalesJob {
     MOEKERN_ROLLED_ON_GPU
     for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {
       const auto move = [&](const View& source, const View& to) {
-        const u32 code = row < from.rows ? load_code(to.type, from.cell(source, expert, row, group)) : 0;
+        const u32 code =
+            row < from.rows ? load_code(to.type, from.cell(source, expert, row, group)) : 0;
         store_code(to.type, Matrix::lane(to, expert, row, group), code);
         const float value = value_of(to.type, code);
         return is_finite(value) ? value : 0;
@@ -266,8 +276,9 @@ struct PackScalesJob {
   }
 };
 
-#define MOEKERN_JOBS(X)                                                            \
-  X(FillJob) X(PeakJob) X(PeakToScaleJob) X(EncodeJob) X(DequantizeJob) X(DecodeJob) \
-  X(PackCodesJob) X(PackScalesJob)
+#define MOEKERN_JOBS(X) \
+  X(FillJob)            \
+  X(PeakJob)            \
+  X(PeakToScaleJob) X(EncodeJob) X(DequantizeJob) X(DecodeJob) X(PackCodesJob) X(PackScalesJob)
 
 }  // namespace moekern

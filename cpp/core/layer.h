@@ -30,7 +30,7 @@ constexpr int kRowPadding = 64;
 
 struct Projection {
   Matrix weights;
-  View bias;         // [expert][row of the weights]
+  View bias;  // [expert][row of the weights]
   InputRounding rounding;
   View input_scale;  // [expert], static
   Rows input;        // in the type that the GEMM multiplies in
@@ -92,7 +92,8 @@ MOEKERN_INLINE int most_tiles(int routes, int experts, int tile_limit) {
 
 // Cuts `rows` into near-equal tiles, all but the last a multiple of `step`, which divides `limit`.
 template <class Emit>
-MOEKERN_INLINE void cut_into_tiles(int expert, int first_row, int rows, int limit, int step, Emit emit) {
+MOEKERN_INLINE void cut_into_tiles(int expert, int first_row, int rows, int limit, int step,
+                                   Emit emit) {
   for (int tiles = ceil_div(rows, limit); tiles > 0; --tiles) {
     const int taken = lesser(rows, ceil_div(rows, step * tiles) * step);
     emit(Tile{expert, first_row, taken});

@@ -36,7 +36,7 @@ struct Matrix {
   const float* scale_bounds = nullptr;
 
   MOEKERN_INLINE Element element() const { return codes.type; }
-  MOEKERN_INLINE int panels() const { return ceil_div(rows, kPanelRows); }
+  MOEKERN_INLINE int panels() const { return ceil_div(u32(rows), kPanelRows); }
   MOEKERN_INLINE int groups() const { return group_count(columns, group_shift); }
 
   MOEKERN_INLINE static u8* lane(const View& view, int expert, int row, int group) {

@@ -29,7 +29,9 @@ MOEKERN_INLINE u32 key_of(float value) {
   const u32 bits = bit_cast<u32>(value + 0.f);  // -0 ties with 0
   return value != value ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000;
 }
-MOEKERN_INLINE float value_of_key(u32 key) { return bit_cast<float>(key >> 31 ? key & 0x7fffffff : ~key); }
+MOEKERN_INLINE float value_of_key(u32 key) {
+  return bit_cast<float>(key >> 31 ? key & 0x7fffffff : ~key);
+}
 
 // A Team has `lane`, `kLanes`, `sync()`, and `max(u32)` and `sum(float)` over its lanes.
 template <class Team>

@@ -61,7 +61,9 @@ struct InputRounding {
 
   MOEKERN_INLINE explicit operator bool() const { return format != Format::Plain; }
   // int8 has no default group as a weight format; a scale per row would triple the error.
-  MOEKERN_INLINE constexpr int group() const { return format == Format::Int8 ? 32 : traits(format).group; }
+  MOEKERN_INLINE constexpr int group() const {
+    return format == Format::Int8 ? 32 : traits(format).group;
+  }
   MOEKERN_INLINE bool needs_row_peak() const { return traits(format).has_global_scale; }
 
   // `outer` is the row's global scale if the format has one, else a static scale, else 0.
@@ -73,12 +75,13 @@ struct InputRounding {
   }
 
   MOEKERN_INLINE void round(float* values, int count, float scale) const {
-    with_element<Element::Int8, Element::E4M3, Element::E2M1>(traits(format).element, [&](auto tag) {
-      constexpr Element kElement = decltype(tag)::kValue;
-      for (int i = 0; i < count; ++i) {
-        values[i] = value_of(kElement, scaled_code<kElement>(values[i], scale)) * scale;
-      }
-    });
+    with_element<Element::Int8, Element::E4M3, Element::E2M1>(
+        traits(format).element, [&](auto tag) {
+          constexpr Element kElement = decltype(tag)::kValue;
+          for (int i = 0; i < count; ++i) {
+            values[i] = value_of(kElement, scaled_code<kElement>(values[i], scale)) * scale;
+          }
+        });
   }
 };
 

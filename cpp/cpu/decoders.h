@@ -41,15 +41,16 @@ class PackedBlock {
                      u32(plane) / 4 * panel_bytes(kElement, kSlabColumns) + line * kLineBytes;
     const auto bits = [&](Field field) {
       const int index = u32(plane) % 4;
-      return load<Words>(slab + field.block_offset(index)) >> (Words{} + field.shift_in_byte(index)) >> 8 * byte;
+      return load<Words>(slab + field.block_offset(index)) >>
+             (Words{} + field.shift_in_byte(index)) >> 8 * byte;
     };
     if constexpr (field_count(kElement) == 1) {
       return Operand::template from_codes<kElement>(bits(field_of(kElement, 0)));
     } else {
       constexpr Field kHigh = field_of(kElement, 0), kLow = field_of(kElement, 1);
       constexpr u32 kLowMask = kLow.mask() * Operand::kCodeLanes;
-      return Operand::template from_codes<kElement>((bits(kHigh) << kHigh.shift_in_code & ~kLowMask) |
-                                                    (bits(kLow) & kLowMask));
+      return Operand::template from_codes<kElement>(
+          (bits(kHigh) << kHigh.shift_in_code & ~kLowMask) | (bits(kLow) & kLowMask));
     }
   }
 
@@ -60,7 +61,8 @@ class PackedBlock {
 // Both decoders take one step of `pace` for each vector that they write, and return where it ends.
 
 template <class Operand, Element kElement>
-const u8* decode_packed(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block, Pace pace) {
+const u8* decode_packed(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block,
+                        Pace pace) {
   const PackedBlock<Operand, kElement> packed(unit, column);
   for (int plane = 0; plane * kPlaneColumns < columns; ++plane) {
     MOEKERN_UNROLL
@@ -78,7 +80,8 @@ const u8* decode_packed(const Unit& unit, int column, int columns, DecodedBlock<
 
 // Row-major weights are transposed in squares of kLanes words.
 template <class Operand, Element kElement>
-const u8* decode_rows(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block, Pace pace) {
+const u8* decode_rows(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block,
+                      Pace pace) {
   constexpr int kColumns = kLanes * Operand::kWordColumns, kBytes = bytes_of(kElement);
   const Matrix& m = unit.matrix;
   const i64 row_stride = m.codes.stride[1], column_stride = m.codes.stride[2];
@@ -124,23 +127,25 @@ struct BlockScales {
 
   MOEKERN_INLINE BlockScales(const Matrix& m, int segment_columns, float unit)
       : segment_planes(lesser(1 << m.group_shift, segment_columns) / kPlaneColumns),
- plane_shift(m.group_shift - group_shift(kPlaneColumns)), unit(unit), has_offset(m.zeros) {}
+        plane_shift(m.group_shift - group_shift(kPlaneColumns)),
+        unit(unit),
+        has_offset(m.zeros) {}
 
   MOEKERN_INLINE void load(const Unit& rows, int column, int columns) {
     const Matrix& m = rows.matrix;
     const int first = column >> m.group_shift, groups = ((columns - 1) >> m.group_shift) + 1;
     const auto read = [&](const View& view, auto& to) {
-      with_element<Element::BF16, Element::E8M0, Element::E4M3, Element::F32, Element::F16, Element::Int8>(
-          view.type, [&](auto tag) {
-            constexpr Element kType = decltype(tag)::kValue;
-            for (int v = 0; v < kUnitVectors; ++v) {
-              const u8* from = view.at(rows.expert, rows.panel(v / kPanelVectors), first) +
-                               v % kPanelVectors * kLanes * bytes_of(kType);
-              for (int s = 0; s < groups; ++s) {
-                to[s][v] = load_values<kType>(from + s * kPanelRows * bytes_of(kType));
-              }
-            }
-          });
+      with_element<Element::BF16, Element::E8M0, Element::E4M3, Element::F32, Element::F16,
+                   Element::Int8>(view.type, [&](auto tag) {
+        constexpr Element kType = decltype(tag)::kValue;
+        for (int v = 0; v < kUnitVectors; ++v) {
+          const u8* from = view.at(rows.expert, rows.panel(v / kPanelVectors), first) +
+                           v % kPanelVectors * kLanes * bytes_of(kType);
+          for (int s = 0; s < groups; ++s) {
+            to[s][v] = load_values<kType>(from + s * kPanelRows * bytes_of(kType));
+          }
+        }
+      });
     };
     read(m.scales, scale);
     for (int s = 0; unit != 1 && s < groups; ++s) {

@@ -30,10 +30,11 @@ Choice choose() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                         __builtin_cpu_supports("f16c");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl");
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (allowed >= kAvx512 && has_avx512) {
-    return {avx512::backend(), __builtin_cpu_supports("avx512vnni") ? 8 : 0, __builtin_cpu_supports("avx512bf16") != 0};
+    return {avx512::backend(), __builtin_cpu_supports("avx512vnni") ? 8 : 0,
+            __builtin_cpu_supports("avx512bf16") != 0};
   }
   if (allowed >= kAvx2 && has_avx2) return {avx2::backend(), 4};
 #endif
@@ -51,7 +52,8 @@ const Backend& best_backend() { return choice().backend; }
 bool has_bf16_dot() { return choice().bf16_dot; }
 
 bool has_int8_dot(Element weights) {
-  return (is_integer(weights) || weights == Element::E2M1) && bits_of(weights) <= choice().int8_dot_bits;
+  return (is_integer(weights) || weights == Element::E2M1) &&
+         bits_of(weights) <= choice().int8_dot_bits;
 }
 
 }  // namespace moekern::cpu

@@ -33,7 +33,8 @@ __attribute__((flatten)) void run_cells(const Job& job, Range range) {
 template <class Job>
 void run_job(const Job& job) {
   constexpr i64 kWorthAThread = 256;
-  parallel_for(thread_count(), job.grid.size(), kWorthAThread, [&](Range range) { run_cells(job, range); });
+  parallel_for(thread_count(), job.grid.size(), kWorthAThread,
+               [&](Range range) { run_cells(job, range); });
 }
 
 class CpuBackend final : public Backend {
@@ -49,11 +50,12 @@ class CpuBackend final : public Backend {
 
   void run(const RouteCall& call, Queue) const override {
     constexpr i64 kWorthAThread = 1 << 12;
-    parallel_for(thread_count(), call.tokens, ceil_div(kWorthAThread, call.experts), [&](Range range) {
-      u32 scratch[3 * kMaxExperts];
-      Router<OneLane> router(call, {}, scratch);
-      for (i64 token = range.begin; token < range.end; ++token) router(token);
-    });
+    parallel_for(thread_count(), call.tokens, ceil_div(kWorthAThread, call.experts),
+                 [&](Range range) {
+                   u32 scratch[3 * kMaxExperts];
+                   Router<OneLane> router(call, {}, scratch);
+                   for (i64 token = range.begin; token < range.end; ++token) router(token);
+                 });
   }
 
 #define X(Job) \

@@ -17,14 +17,18 @@ inline UnitKernel unit_kernel([[maybe_unused]] Element operand, Element weights)
     return [&](auto tag) { kernel = multiply_unit<decltype(type), decltype(tag)::kValue>; };
   };
 #ifdef MOEKERN_INT8_DOT
-  if (operand == E::Int8) with_element<E::Int8, E::Int4, E::Int2, E::E2M1>(weights, with(Int8Operand{}));
+  if (operand == E::Int8)
+    with_element<E::Int8, E::Int4, E::Int2, E::E2M1>(weights, with(Int8Operand{}));
 #endif
 #ifdef MOEKERN_BF16_DOT
-  if (operand == E::BF16 && weights == E::BF16) kernel = multiply_plain_unit<Bfloat16Operand, E::BF16>;
+  if (operand == E::BF16 && weights == E::BF16)
+    kernel = multiply_plain_unit<Bfloat16Operand, E::BF16>;
   if (operand == E::BF16) with_quantized(weights, with(Bfloat16Operand{}));
 #endif
   if (operand != E::F32) return kernel;
-  with_plain(weights, [&](auto tag) { kernel = multiply_plain_unit<Float32Operand, decltype(tag)::kValue>; });
+  with_plain(weights, [&](auto tag) {
+    kernel = multiply_plain_unit<Float32Operand, decltype(tag)::kValue>;
+  });
   with_quantized(weights, with(Float32Operand{}));
   return kernel;
 }
@@ -56,20 +60,25 @@ inline int sort_routes(const LayerCall& call) {
 }
 
 // FC1's bias is left to the activation pass.
-inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, const Tile& tile, const UnitSums* totals) {
+inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, const Tile& tile,
+                       const UnitSums* totals) {
   Run factor, bias = {};
-  const int rows = lesser(p.weights.rows - unit.first_row, kUnitRows), bytes = bytes_of(p.output.type);
+  const int rows = lesser(p.weights.rows - unit.first_row, kUnitRows),
+            bytes = bytes_of(p.output.type);
   for (Floats& one : factor.vectors) one = splat<Floats>(1);
   for (int r = 0; p.weights.global_scale && r < rows; ++r) {
     factor.values[r] = p.weights.row_factor(unit.expert, unit.first_row + r);
   }
   if (add_bias && p.bias) {
-    load_run(p.bias.type, p.bias.at(unit.expert, unit.first_row), p.bias.stride[1], rows, bias.values);
+    load_run(p.bias.type, p.bias.at(unit.expert, unit.first_row), p.bias.stride[1], rows,
+             bias.values);
   }
   for (int t = 0; t < tile.rows; ++t) {
     Run run;
-    for (int v = 0; v < kUnitVectors; ++v) run.vectors[v] = multiply_add(totals[t][v], factor.vectors[v], bias.vectors[v]);
-    store_run(p.output.type, p.output.row(tile.first_row + t) + unit.first_row * bytes, bytes, kUnitRows, run.values);
+    for (int v = 0; v < kUnitVectors; ++v)
+      run.vectors[v] = multiply_add(totals[t][v], factor.vectors[v], bias.vectors[v]);
+    store_run(p.output.type, p.output.row(tile.first_row + t) + unit.first_row * bytes, bytes,
+              kUnitRows, run.values);
   }
 }
 
@@ -79,7 +88,8 @@ inline void project(const LayerCall& call, const Projection& p, int tiles, int t
   const UnitKernel multiply = unit_kernel(p.input.type, p.weights.element());
   const int units = ceil_div(p.weights.rows, kUnitRows);
   const auto unit_at = [&](i64 index) {
-    return Unit{p.weights, call.sorting.tiles[index / units].expert, int(index % units) * kUnitRows};
+    return Unit{p.weights, call.sorting.tiles[index / units].expert,
+                int(index % units) * kUnitRows};
   };
   share_work(threads, i64(tiles) * units, 1, [&](WorkQueue& queue) {
     const u8* rows[kTileTokens];
@@ -120,12 +130,15 @@ inline void run_layer(const LayerCall& call) {
       stage_input(call, route / call.top_k, call.expert_of(route), row);
     });
   } else {
-    for_each_row(call.tokens, call.hidden(), [&](int token) { stage_input(call, token, 0, token); });
+    for_each_row(call.tokens, call.hidden(),
+                 [&](int token) { stage_input(call, token, 0, token); });
   }
   project(call, call.fc1, tiles, threads);
-  for_each_route(2 * call.inner(), [&](int route, int row) { stage_intermediate(call, route, row); });
+  for_each_route(2 * call.inner(),
+                 [&](int route, int row) { stage_intermediate(call, route, row); });
   project(call, call.fc2, tiles, threads);
-  for_each_row(call.tokens, i64(call.hidden()) * call.top_k, [&](int token) { combine_token(call, token); });
+  for_each_row(call.tokens, i64(call.hidden()) * call.top_k,
+               [&](int token) { combine_token(call, token); });
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA

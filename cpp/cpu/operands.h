@@ -1,4 +1,5 @@
-// The types that the CPU multiplies in. A word is 32 bits of one row: one, two or four values along K.
+// The types that the CPU multiplies in. A word is 32 bits of one row: one, two or four values along
+// K.
 #pragma once
 
 #include "core/layout.h"
@@ -9,7 +10,6 @@
 namespace moekern::cpu::MOEKERN_ISA {
 
 // A line of packed weights gives each plane four columns, which fill kQuadWords words.
-
 
 struct FloatSums {
   using Sum = Floats;
@@ -76,15 +76,20 @@ struct Bfloat16Operand : FloatSums {
 struct Int8Operand {
   using Sum = Words;
   static constexpr Element kType = Element::Int8;
-  static constexpr int kWordColumns = 4, kQuadWords = 1, kSegmentColumns = InputRounding{Format::Int8}.group();
+  static constexpr int kWordColumns = 4, kQuadWords = 1,
+                       kSegmentColumns = InputRounding{Format::Int8}.group();
   static constexpr u32 kCodeLanes = 0x01010101;
   template <Element kElement>
   static constexpr float kUnit = is_integer(kElement) ? 1 : 0.5f;
 
-  MOEKERN_INLINE static int zero_of(Element weights) { return is_integer(weights) ? middle_code(weights) : 12; }
+  MOEKERN_INLINE static int zero_of(Element weights) {
+    return is_integer(weights) ? middle_code(weights) : 12;
+  }
 
   MOEKERN_INLINE static Sum start(const PlaneRecord& record) { return Words{} + record.start; }
-  MOEKERN_INLINE static Sum accumulate(Words weights, Words token, Sum sum) { return dot_bytes(weights, token, sum); }
+  MOEKERN_INLINE static Sum accumulate(Words weights, Words token, Sum sum) {
+    return dot_bytes(weights, token, sum);
+  }
   MOEKERN_INLINE static Floats finish(Sum sum, const PlaneRecord& record) {
     return to_floats(byte_dot_total(sum)) * record.scale;
   }
@@ -93,7 +98,8 @@ struct Int8Operand {
   MOEKERN_INLINE static Words from_codes(Words codes) {
     codes &= ((1u << bits_of(kElement)) - 1) * kCodeLanes;
     if (is_integer(kElement)) return codes;
-    return look_up_bytes(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
+    return look_up_bytes(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0),
+                         codes);
   }
 
   template <Element>

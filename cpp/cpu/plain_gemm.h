@@ -55,12 +55,14 @@ __attribute__((noinline)) const u8* multiply_plain_strip(const Strip& strip, Pac
 
 // The signature is that of multiply_unit.
 template <class Operand, Element kElement>
-void multiply_plain_unit(const Unit& unit, const Unit& next, const u8* const* rows, int tokens, UnitSums* totals) {
+void multiply_plain_unit(const Unit& unit, const Unit& next, const u8* const* rows, int tokens,
+                         UnitSums* totals) {
   constexpr int kBytes = bytes_of(kElement), kVectorColumns = kLanes * Operand::kWordColumns;
   constexpr int kChunkColumns = kChunkBytes / bytes_of(Operand::kType);
   const Matrix& m = unit.matrix;
   const TokenGroups groups(tokens, kStripTokens);
-  const int chunk = round_up(ceil_div(m.columns, ceil_div(m.columns, kChunkColumns)), kVectorColumns);
+  const int chunk =
+      round_up(ceil_div(m.columns, ceil_div(m.columns, kChunkColumns)), kVectorColumns);
   Pace pace{next.codes(), 64 / groups.count};
   memset(totals, 0, tokens * sizeof(UnitSums));
 
@@ -68,12 +70,16 @@ void multiply_plain_unit(const Unit& unit, const Unit& next, const u8* const* ro
     const int columns = lesser(m.columns - column, chunk);
     const bool in_place = columns % kVectorColumns == 0 && m.codes.stride[2] == kBytes;
     for (int group = 0, token = 0; group < groups.count; token += groups.size(group++)) {
-      Strip strip{{}, rows + token, column * bytes_of(Operand::kType), ceil_div(columns, kVectorColumns)};
+      Strip strip{
+          {}, rows + token, column * bytes_of(Operand::kType), ceil_div(columns, kVectorColumns)};
       for (int first = 0; first < kUnitRows; first += kStripRows) {
         alignas(64) u8 gathered[kStripRows][kChunkColumns * kBytes];
         for (int r = 0; r < kStripRows; ++r) {
-          const u8* row = m.codes.at(unit.expert, lesser(unit.first_row + first + r, m.rows - 1), column);
-          if (!in_place) gather<kBytes>(gathered[r], row, m.codes.stride[2], columns, strip.vectors * kVectorColumns);
+          const u8* row =
+              m.codes.at(unit.expert, lesser(unit.first_row + first + r, m.rows - 1), column);
+          if (!in_place)
+            gather<kBytes>(gathered[r], row, m.codes.stride[2], columns,
+                           strip.vectors * kVectorColumns);
           strip.weights[r] = in_place ? row : gathered[r];
         }
         strip.totals = reinterpret_cast<float*>(totals + token) + first;

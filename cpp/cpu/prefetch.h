@@ -1,5 +1,5 @@
-// Fetches the next unit's weights while this one is multiplied. Memory runs at full speed only if it
-// is read in order and at an even pace: bursts of prefetches lose a quarter of its bandwidth.
+// Fetches the next unit's weights while this one is multiplied. Memory runs at full speed only if
+// it is read in order and at an even pace: bursts of prefetches lose a quarter of its bandwidth.
 #pragma once
 
 #include "core/matrix.h"

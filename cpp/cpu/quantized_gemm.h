@@ -28,10 +28,11 @@ constexpr int vectors_for(int tokens) {
 
 // kSegmentPlanes is 0 where only the run tells.
 template <class Operand, int kTokens, int kVectors, int kSegmentPlanes, class Source>
-MOEKERN_INLINE void multiply_strip(Source& source, const BlockScales& scales, const TokenBlock& block,
-                                   int first_vector, Pace& pace) {
+MOEKERN_INLINE void multiply_strip(Source& source, const BlockScales& scales,
+                                   const TokenBlock& block, int first_vector, Pace& pace) {
   constexpr int kPlaneWords = kPlaneColumns / Operand::kWordColumns;
-  const i64 first_byte = block.column * bytes_of(Operand::kType), records = block.records_offset - first_byte;
+  const i64 first_byte = block.column * bytes_of(Operand::kType),
+            records = block.records_offset - first_byte;
   const u8* rows[kTokens];
   for (int t = 0; t < kTokens; ++t) rows[t] = block.rows[t] + first_byte;
   const auto record = [&](int t, i64 plane) -> const PlaneRecord& {
@@ -46,7 +47,8 @@ MOEKERN_INLINE void multiply_strip(Source& source, const BlockScales& scales, co
     end = kSegmentPlanes ? begin + kSegmentPlanes : lesser<i64>(begin + segment_planes, planes);
     typename Operand::Sum sums[kTokens * kVectors];
     MOEKERN_UNROLL
-    for (int i = 0; i < kTokens * kVectors; ++i) sums[i] = Operand::start(record(i / kVectors, begin));
+    for (int i = 0; i < kTokens * kVectors; ++i)
+      sums[i] = Operand::start(record(i / kVectors, begin));
     const auto add_plane = [&](i64 plane) __attribute__((always_inline)) {
       MOEKERN_UNROLL
       for (int i = 0; i < kPlaneWords; ++i) {
@@ -55,7 +57,8 @@ MOEKERN_INLINE void multiply_strip(Source& source, const BlockScales& scales, co
         for (int n = 0; n < Source::kPrefetchesPerWord; ++n) pace.step();
         Words weights[kVectors];
         MOEKERN_UNROLL
-        for (int v = 0; v < kVectors; ++v) weights[v] = source.word(plane, line, byte, first_vector + v);
+        for (int v = 0; v < kVectors; ++v)
+          weights[v] = source.word(plane, line, byte, first_vector + v);
         MOEKERN_UNROLL
         for (int t = 0; t < kTokens; ++t) {
           const Words token = Words{} + reinterpret_cast<const u32*>(rows[t])[word];
@@ -114,7 +117,8 @@ __attribute__((noinline)) const u8* multiply_tokens(Source& source, const BlockS
 }
 
 template <class Operand, int kMostTokens, class Source>
-MOEKERN_INLINE void multiply_group(int tokens, Source& source, const BlockScales& scales, const TokenBlock& block, Pace& pace) {
+MOEKERN_INLINE void multiply_group(int tokens, Source& source, const BlockScales& scales,
+                                   const TokenBlock& block, Pace& pace) {
   with_count<kMostTokens>(tokens, [&](auto count) {
     pace.next = multiply_tokens<Operand, decltype(count)::value>(source, scales, block, pace);
   });
@@ -122,14 +126,16 @@ MOEKERN_INLINE void multiply_group(int tokens, Source& source, const BlockScales
 
 // totals[t] = unit * rows[t], before the rows' factors. `next` is the unit to prefetch.
 template <class Operand, Element kElement>
-void multiply_unit(const Unit& unit, const Unit& next, const u8* const* rows, int tokens, UnitSums* totals) {
+void multiply_unit(const Unit& unit, const Unit& next, const u8* const* rows, int tokens,
+                   UnitSums* totals) {
   using Packed = PackedBlock<Operand, kElement>;
-  constexpr int kColumns = kBlockColumns<Operand>, kBlockBytes = kUnitPanels * panel_bytes(kElement, kColumns);
+  constexpr int kColumns = kBlockColumns<Operand>,
+                kBlockBytes = kUnitPanels * panel_bytes(kElement, kColumns);
   const int width = unit.matrix.columns;
   const bool in_registers = is_packed(kElement) && tokens <= kFewTokens;
   const TokenGroups groups(tokens, kGroupTokens);
   const int strips = groups.larger * kUnitVectors / vectors_for(groups.least + 1) +
- (groups.count - groups.larger) * kUnitVectors / vectors_for(groups.least);
+                     (groups.count - groups.larger) * kUnitVectors / vectors_for(groups.least);
   // Multiplying takes the most time, so it issues as much of the prefetching as it can.
   const int steps = strips * kBlockWords * (in_registers ? Packed::kPrefetchesPerWord : 1);
   const int multiply_stride = lesser(kBlockBytes / steps, 64);
@@ -143,15 +149,18 @@ void multiply_unit(const Unit& unit, const Unit& next, const u8* const* rows, in
   memset(totals, 0, tokens * sizeof(UnitSums));
   for (int column = 0; column < width; column += kColumns, ahead += kBlockBytes) {
     const int columns = lesser(width - column, kColumns);
-    const i64 records = records_offset(Operand::kType, width) + column / kPlaneColumns * sizeof(PlaneRecord);
+    const i64 records =
+        records_offset(Operand::kType, width) + column / kPlaneColumns * sizeof(PlaneRecord);
     TokenBlock block{rows, totals, column, ceil_div(columns, kPlaneColumns), records};
     scales_ahead.step(), zeros_ahead.step();
     scales.load(unit, column, columns);
     Pace pace{ahead, multiply_stride};
     if constexpr (!is_packed(kElement)) {
-      pace.next = decode_rows<Operand, kElement>(unit, column, columns, decoded, {ahead, decode_stride});
+      pace.next =
+          decode_rows<Operand, kElement>(unit, column, columns, decoded, {ahead, decode_stride});
     } else if (!in_registers) {
-      pace.next = decode_packed<Operand, kElement>(unit, column, columns, decoded, {ahead, decode_stride});
+      pace.next =
+          decode_packed<Operand, kElement>(unit, column, columns, decoded, {ahead, decode_stride});
     } else {
       const Packed packed(unit, column);
       multiply_group<Operand, kFewTokens>(tokens, packed, scales, block, pace);

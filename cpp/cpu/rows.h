@@ -26,13 +26,15 @@ inline void read_run(Element type, const u8* from, i64 stride, int count, Run& r
 
 #ifdef MOEKERN_INT8_DOT
 // Writes one group of int8 values, in the order of the weights' columns, and its planes' records.
-inline void stage_bytes(const Matrix& weights, const float* values, float scale, u8* to, PlaneRecord* records) {
+inline void stage_bytes(const Matrix& weights, const float* values, float scale, u8* to,
+                        PlaneRecord* records) {
   constexpr int kPlanes = Int8Operand::kSegmentColumns / kPlaneColumns;
   const __m128i order = is_packed(weights.element())
                             ? _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15)
                             : _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
   alignas(16) u8 codes[Int8Operand::kSegmentColumns];
-  for (int i = 0; i < Int8Operand::kSegmentColumns; ++i) codes[i] = scaled_code<Element::Int8>(values[i], scale);
+  for (int i = 0; i < Int8Operand::kSegmentColumns; ++i)
+    codes[i] = scaled_code<Element::Int8>(values[i], scale);
   const int zero = Int8Operand::zero_of(weights.element());
   const bool one_segment = 1 << weights.group_shift > kPlaneColumns;
   int low = 0, high = 0;  // sums over the low and the high two bytes of the words
@@ -45,7 +47,8 @@ inline void stage_bytes(const Matrix& weights, const float* values, float scale,
     };
     const int own_low = sum_of(0xffff), own_high = sum_of(0xffff0000);
     low = one_segment * low + own_low, high = one_segment * high + own_high;
-    records[plane] = {(own_low + own_high) * scale, byte_dot_start(-zero * low, -zero * high), scale};
+    records[plane] = {(own_low + own_high) * scale, byte_dot_start(-zero * low, -zero * high),
+                      scale};
   }
 }
 #endif
@@ -77,7 +80,8 @@ void stage_row(const Projection& to, int expert, int row, Produce produce) {
   u8* const staged = to.input.row(row);
   for_each_run([&](int column, int count, Run& run) {
     u8* values = staged + column * bytes_of(type);
-    PlaneRecord* records = reinterpret_cast<PlaneRecord*>(staged + records_offset(type, width)) + column / kPlaneColumns;
+    PlaneRecord* records = reinterpret_cast<PlaneRecord*>(staged + records_offset(type, width)) +
+                           column / kPlaneColumns;
     for (int first = 0; rounding && first < count; first += rounding.group()) {
       float* group = run.values + first;
       const float scale = rounding.scale(peak_of(group, rounding.group()), outer);
@@ -116,7 +120,8 @@ inline void stage_intermediate(const LayerCall& call, int route, int row) {
   const View& bias = call.fc1.bias;
   const int step = activation.column_step();
   const auto read = [&](int first, int count, Run& run) {
-    read_run(Element::F32, call.fc1.output.row(row) + first * sizeof(float), step * sizeof(float), count, run);
+    read_run(Element::F32, call.fc1.output.row(row) + first * sizeof(float), step * sizeof(float),
+             count, run);
     for (Floats& vector : run.vectors) vector *= weight;
     if (!bias) return;
     Run added;
@@ -143,7 +148,8 @@ inline void combine_token(const LayerCall& call, int token) {
       const Floats weight = splat<Floats>(call.output_weight(token, slot));
       Run term;
       read_run(y.type, y.row(row) + column * bytes, bytes, count, term);
-      for (int v = 0; v < kRunVectors; ++v) sum.vectors[v] = multiply_add(weight, term.vectors[v], sum.vectors[v]);
+      for (int v = 0; v < kRunVectors; ++v)
+        sum.vectors[v] = multiply_add(weight, term.vectors[v], sum.vectors[v]);
     }
     store_run(call.out.type, call.out.at(token, column), call.out.stride[1], count, sum.values);
   }

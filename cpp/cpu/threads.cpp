@@ -156,7 +156,8 @@ void run_on_threads(int threads, void (*function)(void*), void* context) {
   const Task task{function, context};
   if (threads <= 1) return task();
   const auto openmp_threads = omp_get_max_threads.load();
-  if (forked || !openmp_threads || openmp_threads() < threads || !find(gomp_parallel, "GOMP_parallel")) {
+  if (forked || !openmp_threads || openmp_threads() < threads ||
+      !find(gomp_parallel, "GOMP_parallel")) {
     return pool->run(threads, task);
   }
   // The whole team is started even for fewer seats: libgomp ends the threads of a smaller one.

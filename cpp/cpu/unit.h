@@ -10,7 +10,8 @@
 namespace moekern::cpu::MOEKERN_ISA {
 
 // A unit is the rows that one thread multiplies at a time.
-constexpr int kUnitRows = 64, kUnitPanels = kUnitRows / kPanelRows, kUnitVectors = kUnitRows / kLanes;
+constexpr int kUnitRows = 64, kUnitPanels = kUnitRows / kPanelRows,
+              kUnitVectors = kUnitRows / kLanes;
 constexpr int kGroupTokens = 6;  // tokens that share each load of weights
 constexpr int kTileTokens = 20 * kGroupTokens;
 
@@ -28,7 +29,8 @@ struct Unit {
     return matrix.codes.at(expert, is_packed(matrix.element()) ? panel(0) : first_row);
   }
   MOEKERN_INLINE Portions portions(const View& cells, int count) const {
-    return cells ? Portions(cells.at(expert, panel(0)), kUnitPanels * cells.stride[1], count) : Portions();
+    return cells ? Portions(cells.at(expert, panel(0)), kUnitPanels * cells.stride[1], count)
+                 : Portions();
   }
 };
 
@@ -53,7 +55,8 @@ MOEKERN_INLINE void with_count(int count, Function function) {
 template <int kBytes>
 MOEKERN_INLINE void gather(u8* to, const u8* from, i64 stride, int count, int padded) {
   if (stride == kBytes) memcpy(to, from, count * kBytes);
-  for (int i = 0; stride != kBytes && i < count; ++i) memcpy(to + i * kBytes, from + i * stride, kBytes);
+  for (int i = 0; stride != kBytes && i < count; ++i)
+    memcpy(to + i * kBytes, from + i * stride, kBytes);
   memset(to + count * kBytes, 0, (padded - count) * kBytes);
 }
 

@@ -12,9 +12,11 @@ namespace moekern::cuda {
 
 template <int kIndex>
 struct Decoder {
-  static constexpr Element kElement = kDecoders[kIndex].element, kOperand = kDecoders[kIndex].operand;
+  static constexpr Element kElement = kDecoders[kIndex].element,
+                           kOperand = kDecoders[kIndex].operand;
   static constexpr Scaling kScaling = kDecoders[kIndex].scaling;
-  static constexpr int kStep = kDecoders[kIndex].step, kEntryBytes = kDecoders[kIndex].entry_bytes();
+  static constexpr int kStep = kDecoders[kIndex].step,
+                       kEntryBytes = kDecoders[kIndex].entry_bytes();
   static constexpr bool kAllWidths = kDecoders[kIndex].all_widths;
   static constexpr bool kPacked = is_packed(kElement), kAffine = kScaling == Scaling::Affine;
   static constexpr int kBits = bits_of(kElement), kPlanes = kPacked && kBits != 6 ? 8 / kBits : 1;
@@ -37,22 +39,23 @@ struct Decoder {
     return kEntryBytes > 0 && !kFixedGroup && m.groups() == 1 && !m.zeros;
   }
 
-  MOEKERN_DEVICE static int gain(const Matrix& m, int expert) {
-    if (kScaling == Scaling::None) return 0;
-    return max(min(kTop - 1 - exponent_of(scales_last(m) ? 1 : m.scale_bounds[expert]), 127), -126);
+  MOEKERN_DEVICE static float bound(const Matrix& m, int expert) {
+    return kScaling == Scaling::None || scales_last(m) ? 1 : __ldcg(m.scale_bounds + expert);
   }
-  // What a row's sums are yet to be multiplied by.
-  MOEKERN_DEVICE static float remaining_scale(const Matrix& m, int expert, int row, int gain) {
-    if (kScaling == Scaling::None) return 1;
+  MOEKERN_DEVICE static int gain(float bound) {
+    return max(min(kTop - 1 - exponent_of(bound), 127), -126);
+  }
+  MOEKERN_DEVICE static float undo(int gain) {
     const int exponent = -(gain + kUnit);
-    float scale = power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
-    if (scales_last(m) && row < m.rows) {
-      with_element<Element::F32, Element::BF16, Element::F16, Element::E8M0>(m.scales.type, [&](auto tag) {
-        constexpr Element kType = decltype(tag)::kValue;
-        scale *= value_of(kType, load_code(kType, m.scales.at(expert, row / kPanelRows) + row % kPanelRows * bytes_of(kType)));
-      });
-    }
-    return scale;
+    return kScaling == Scaling::None
+               ? 1
+               : power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+  }
+  MOEKERN_DEVICE static float only_scale(const Matrix& m, int expert, int row) {
+    const View lanes{
+        m.scales.at(expert, row / kPanelRows), {cell_bytes(m.scales) / kPanelRows}, m.scales.type};
+    if (lanes.type != Element::E8M0) return lanes.load(row % kPanelRows);
+    return value_of(Element::E8M0, *lanes.at(row % kPanelRows));
   }
 
   // Of one group, for the two rows of a pair.
@@ -65,7 +68,8 @@ struct Decoder {
     Scales s{{scale}};
     if constexpr (is_integer(kElement)) {
 #pragma unroll
-      for (int p = 1; p < kPlanes; ++p) s.scale[p] = P::multiply(scale, P::power_of_two(-kBits * p));
+      for (int p = 1; p < kPlanes; ++p)
+        s.scale[p] = P::multiply(scale, P::power_of_two(-kBits * p));
       s.offset = P::multiply(scale, P::power_of_two(kBits - 1 + kUnit) | P::kSigns);
     }
     return s;
@@ -77,8 +81,10 @@ struct Decoder {
     const u32 offset = P::broadcast(s.offset, row);
     // A zero point that is a power of two lets one FMA round the weight exactly.
     if constexpr (!kAffine) return P::fma(masked, P::broadcast(s.scale[plane], row), offset);
-    const u32 centred = P::fma(masked, P::power_of_two(P::kBias - kBits * plane), P::broadcast(s.zero, row));
-    return P::fma(centred, P::broadcast(s.scale[0], row), P::fma(centred, P::broadcast(s.remainder, row), offset));
+    const u32 centred =
+        P::fma(masked, P::power_of_two(P::kBias - kBits * plane), P::broadcast(s.zero, row));
+    return P::fma(centred, P::broadcast(s.scale[0], row),
+                  P::fma(centred, P::broadcast(s.remainder, row), offset));
   }
 
   // Moves e2m1 nibbles onto the sign, the two lowest exponent bits and the top mantissa bit.
@@ -123,7 +129,8 @@ class ScaleTable {
         convert(ElementTag<D::kStep == 32 ? Element::E8M0 : Element::E4M3>{});
       } else {
         with_plain(m_.scales.type, convert);
-        if constexpr (!is_integer(D::kElement)) with_element<Element::E8M0>(m_.scales.type, convert);
+        if constexpr (!is_integer(D::kElement))
+          with_element<Element::E8M0>(m_.scales.type, convert);
       }
       __syncwarp();
     }
@@ -138,7 +145,9 @@ class ScaleTable {
     } else if constexpr (D::kScaling == Scaling::Direct) {
       // An e8m0 is a bf16's exponent. Its smallest code becomes 0, and its NaN infinity.
       const u32 address = stored + group * kPanelRows * D::kDirectBytes;
-      const u32 scales = D::kDirectBytes == 2 ? load_shared_32(address) : __byte_perm(load_shared_16(address), 0, 0x4140) * 128;
+      const u32 scales = D::kDirectBytes == 2
+                             ? load_shared_32(address)
+                             : __byte_perm(load_shared_16(address), 0, 0x4140) * 128;
       return D::expand(D::P::multiply(scales, D::P::pack(gain_, gain_)));
     } else if constexpr (D::kAffine) {
       const uint4 words = load_shared_128(entry);
@@ -178,7 +187,8 @@ class ScaleTable {
     if (m_.zeros && m_.zeros.type == Element::Int8) {
       zero = load_pair<Element::Int8>(address);
     } else if (m_.zeros) {
-      with_plain(m_.zeros.type, [&](auto tag) { offset = load_pair<decltype(tag)::kValue>(address); });
+      with_plain(m_.zeros.type,
+                 [&](auto tag) { offset = load_pair<decltype(tag)::kValue>(address); });
       // Most of an offset becomes a zero point, which is exact. Otherwise the rounding errors of
       // the scale and the offset would stay while their terms cancel.
       const auto split = [](float& offset, float scale) {
@@ -189,7 +199,8 @@ class ScaleTable {
       zero = {split(offset.x, scale.x), split(offset.y, scale.y)};
     }
     const float unit = power_of_two(D::kUnit);
-    return {D::P::pack(zero.x * -unit, zero.y * -unit), D::P::pack(offset.x * gain_ * unit, offset.y * gain_ * unit)};
+    return {D::P::pack(zero.x * -unit, zero.y * -unit),
+            D::P::pack(offset.x * gain_ * unit, offset.y * gain_ * unit)};
   }
 
   const Matrix& m_;
@@ -199,7 +210,9 @@ class ScaleTable {
 
 // Row-major weights lie in atoms: 128 bytes of each of 8 rows, their 16-byte pieces swizzled.
 constexpr int kAtomRowBytes = 128, kAtomBytes = 8 * kAtomRowBytes;
-MOEKERN_DEVICE u32 swizzled(int row, int piece) { return row * kAtomRowBytes + (piece ^ row % 8) * 16; }
+MOEKERN_DEVICE u32 swizzled(int row, int piece) {
+  return row * kAtomRowBytes + (piece ^ row % 8) * 16;
+}
 
 // One lane's share of a pair of rows, over kSpan columns. For row-major weights the pairs' first
 // rows make one atom, their second rows lie kRowStride on, and 2 * kRowStride on K continues.
@@ -217,7 +230,8 @@ class Fragments {
   MOEKERN_DEVICE void fetch(u32 address) {
     address_ = address;
 #pragma unroll
-    for (int i = 0; D::kPacked && i < kBlocks; ++i) words_[i] = load_shared_64(address + i * kBlockBytes);
+    for (int i = 0; D::kPacked && i < kBlocks; ++i)
+      words_[i] = load_shared_64(address + i * kBlockBytes);
   }
 
   // The operand for columns 16 * plane and on.
@@ -245,7 +259,8 @@ class Fragments {
   static constexpr int kBlocks = D::kPacked ? panel_bytes(D::kElement, kSpan) / kBlockBytes : 1;
 
   MOEKERN_DEVICE u32 word(Field field, int plane, int row, int half) const {
-    const int offset = plane / 4 * panel_bytes(D::kElement, kSlabColumns) + field.block_offset(plane % 4);
+    const int offset =
+        plane / 4 * panel_bytes(D::kElement, kSlabColumns) + field.block_offset(plane % 4);
     const uint2 pair = words_[offset / kBlockBytes];
     return (row ? pair.y : pair.x) >> 8 * half;
   }

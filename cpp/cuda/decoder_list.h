@@ -28,7 +28,11 @@ struct DecoderKind {
 inline constexpr DecoderKind kDecoders[] = {
     {Element::BF16, Element::BF16, 128, Scaling::None, true},
     {Element::Int4, Element::BF16, 128, Scaling::Direct, true},
-#ifndef MOEKERN_FEW
+    {Element::Int4, Element::BF16, 64, Scaling::Direct, false},
+    {Element::Int4, Element::BF16, 32, Scaling::Direct, true},
+    {Element::Int2, Element::BF16, 128, Scaling::Direct, false},
+    {Element::Int2, Element::BF16, 64, Scaling::Direct, false},
+    {Element::Int2, Element::BF16, 32, Scaling::Direct, false},
     {Element::Int4, Element::BF16, 32, Scaling::Scaled, false},
     {Element::Int2, Element::BF16, 32, Scaling::Scaled, false},
     {Element::Int8, Element::BF16, 32, Scaling::Scaled, false},
@@ -47,7 +51,6 @@ inline constexpr DecoderKind kDecoders[] = {
     {Element::E2M1, Element::F16, 16, Scaling::Scaled, false},
     {Element::E2M3, Element::F16, 32, Scaling::Scaled, false},
     {Element::E4M3, Element::F16, 16, Scaling::Scaled, false},
-#endif
 };
 constexpr int kDecoderCount = sizeof kDecoders / sizeof *kDecoders;
 
@@ -61,7 +64,8 @@ inline int find_decoder(const Matrix& m, Element operand) {
     const DecoderKind& kind = kDecoders[i];
     if (kind.element != m.element() || kind.operand != operand) continue;
     if (1 << m.group_shift < kind.step || (m.zeros && kind.scaling != Scaling::Affine)) continue;
-    const bool as_stored = m.scales.type == direct_scale_type(kind.element) && 1 << m.group_shift == kind.step;
+    const bool as_stored =
+        m.scales.type == direct_scale_type(kind.element) && 1 << m.group_shift == kind.step;
     if (kind.scaling != Scaling::Direct || as_stored) return i;
   }
   return -1;

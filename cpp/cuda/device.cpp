@@ -25,7 +25,8 @@ Device query(int index) {
     check(cudaDeviceGetAttribute(&value, name, index), "cudaDeviceGetAttribute");
     return value;
   };
-  const int sm = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  const int sm = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                 attribute(cudaDevAttrComputeCapabilityMinor);
   if (sm < 80) {
     throw std::runtime_error("moekern needs a GPU of sm_80 or later, got sm_" + std::to_string(sm));
   }
@@ -45,9 +46,11 @@ void allow_shared_memory(const void* kernel, const Device& device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const int dynamic = device.shared_bytes - attributes.sharedSizeBytes;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic), "cudaFuncSetAttribute");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic),
+        "cudaFuncSetAttribute");
   // Kernels can share an SM only if they split its memory alike.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "cudaFuncSetAttribute");
   allowed.insert({kernel, device.index});
 }
@@ -57,7 +60,8 @@ void allow_shared_memory(const void* kernel, const Device& device) {
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(std::string("moekern: ") + call + " failed: " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("moekern: ") + call +
+                           " failed: " + cudaGetErrorString(status));
 }
 
 void* driver_address(const char* name) {
@@ -72,12 +76,14 @@ const Device& Device::at(int index) {
   static std::map<int, Device> devices;
   const std::lock_guard lock(mutex);
   const auto found = devices.find(index);
-  return found != devices.end() ? found->second : devices.emplace(index, query(index)).first->second;
+  return found != devices.end() ? found->second
+                                : devices.emplace(index, query(index)).first->second;
 }
 
 // The previous context is restored through the driver: cudaSetDevice would create one on a device
 // that the caller may never have used.
-Launcher::Launcher(int device, void* stream) : device_(Device::at(device)), stream_(cudaStream_t(stream)) {
+Launcher::Launcher(int device, void* stream)
+    : device_(Device::at(device)), stream_(cudaStream_t(stream)) {
   static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
   int current;
   check(cudaGetDevice(&current), "cudaGetDevice");
@@ -95,8 +101,12 @@ void Launcher::launch(const void* kernel, Geometry geometry, void** arguments) c
   if (geometry.shared_bytes > 0) allow_shared_memory(kernel, device_);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(geometry.blocks), dim3(geometry.threads), size_t(geometry.shared_bytes),
-                                  stream_, &overlap, device_.dependent_launch};
+  const cudaLaunchConfig_t config{dim3(geometry.blocks),
+                                  dim3(geometry.threads),
+                                  size_t(geometry.shared_bytes),
+                                  stream_,
+                                  &overlap,
+                                  device_.dependent_launch};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "a kernel launch");
 }
 

@@ -49,7 +49,8 @@ class Launcher {
   }
 
   template <class... Arguments>
-  void operator()(void (*kernel)(Arguments...), Geometry geometry, const Arguments&... arguments) const {
+  void operator()(void (*kernel)(Arguments...), Geometry geometry,
+                  const Arguments&... arguments) const {
     (*this)(reinterpret_cast<const void*>(kernel), geometry, arguments...);
   }
 

@@ -22,10 +22,20 @@ struct Finish {
   MOEKERN_DEVICE float operator()(float sum) const { return fmaf(sum, factor, bias); }
 };
 
-// For a row that the decoder D has multiplied.
-template <class D>
-MOEKERN_DEVICE Finish finish_of(const LayerCall& call, int fc, int expert, int row, int gain) {
-  return {call, fc, expert, row, D::remaining_scale(call.projection(fc).weights, expert, row, gain)};
+// For the rows row_at(0), row_at(1) ... that the decoder D has multiplied.
+template <class D, int kRows, class RowAt>
+MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, int fc, int expert,
+                                int gain, RowAt row_at) {
+  const Projection& p = call.projection(fc);
+  const Matrix& m = p.weights;
+  for (Finish& each : finish) each.factor = D::undo(gain), each.bias = 0;
+  if (!p.bias && !m.global_scale && !D::scales_last(m)) return;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int row = min(row_at(i), m.rows - 1);
+    finish[i] = Finish(call, fc, expert, row,
+                       finish[i].factor * (D::scales_last(m) ? D::only_scale(m, expert, row) : 1));
+  }
 }
 
 // What restores a row of the input, if it was scaled to fit fp16.
@@ -37,7 +47,8 @@ MOEKERN_DEVICE void store_value(Element type, u8* to, float value) {
   if (type == Element::F32) {
     *reinterpret_cast<float*>(to) = value;
   } else {
-    const u32 pair = type == Element::BF16 ? Bf16Pairs::pack(value, 0) : Pairs<Element::F16>::pack(value, 0);
+    const u32 pair =
+        type == Element::BF16 ? Bf16Pairs::pack(value, 0) : Pairs<Element::F16>::pack(value, 0);
     *reinterpret_cast<u16*>(to) = pair;
   }
 }

@@ -9,7 +9,8 @@ namespace {
 constexpr int kRows = 64, kColumns = 64, kThreads = kRows * kColumns / kSmallestGroup;
 constexpr int kTokenStep = kThreads / kRows, kThreadTokens = kFloat32TileLimit / kTokenStep;
 
-__global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant__ LayerCall call, int fc) {
+__global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant__ LayerCall call,
+                                                           int fc) {
   __shared__ __align__(16) float weights[kRows][kColumns + 4], inputs[kFloat32TileLimit][kColumns];
   const Projection& p = call.projection(fc);
   const Matrix& m = p.weights;
@@ -25,7 +26,8 @@ __global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant
   for (int column = 0; column < m.columns; column += kColumns) {
     const int loaded = threadIdx.x / (kColumns / kSmallestGroup);
     const int offset = threadIdx.x % (kColumns / kSmallestGroup) * kSmallestGroup;
-    const int count = first_row + loaded < m.rows ? min(m.columns - column - offset, kSmallestGroup) : 0;
+    const int count =
+        first_row + loaded < m.rows ? min(m.columns - column - offset, kSmallestGroup) : 0;
     float* run = weights[loaded] + offset;
     // A constant count unrolls, which puts all the loads in flight at once.
     if (count == kSmallestGroup) {
@@ -36,7 +38,8 @@ __global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant
     }
     for (int i = threadIdx.x; i < tile.rows * kColumns; i += kThreads) {
       const int sorted = tile.first_row + i / kColumns, k = column + i % kColumns;
-      const float* input = p.input.row<float>(by_token ? call.sorting.token_of_row[sorted] : sorted);
+      const float* input =
+          p.input.row<float>(by_token ? call.sorting.token_of_row[sorted] : sorted);
       inputs[i / kColumns][i % kColumns] = k < m.columns ? input[k] : 0;
     }
     __syncthreads();
@@ -65,7 +68,8 @@ __global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant
 
 void multiply_float32(const Launcher& launch, const LayerCall& call, int fc, int limit) {
   const i64 tiles = most_tiles(call.routes(), call.experts(), limit);
-  launch(float32_kernel, {tiles * ceil_div(call.projection(fc).weights.rows, kRows), kThreads}, call, fc);
+  launch(float32_kernel, {tiles * ceil_div(call.projection(fc).weights.rows, kRows), kThreads},
+         call, fc);
 }
 
 }  // namespace moekern::cuda

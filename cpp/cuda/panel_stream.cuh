@@ -19,7 +19,8 @@ struct Tasks {
   MOEKERN_DEVICE int tile(int task) const { return per_tile.quotient(task); }
   MOEKERN_DEVICE int panel(int task, int tile) const {
     const int index = task - tile * per_tile.value;
-    return paired ? (index % 2 ? odd_first_panel : first_panel) + index / 2 : min(first_panel + index, last_panel);
+    return paired ? (index % 2 ? odd_first_panel : first_panel) + index / 2
+                  : min(first_panel + index, last_panel);
   }
 };
 
@@ -31,14 +32,21 @@ class PanelStream {
 
   MOEKERN_DEVICE static void init_barriers(StreamControl& control) {
     if (lane_index() < kStreamDepth) {
-      barrier_init(shared_address(&control.barriers[threadIdx.x / 32][lane_index()]), kBulk ? 1 : 32);
+      barrier_init(shared_address(&control.barriers[threadIdx.x / 32][lane_index()]),
+                   kBulk ? 1 : 32);
     }
     if constexpr (kBulk) fence_async_proxy();
   }
 
   // Starts to fetch.
-  MOEKERN_DEVICE PanelStream(const Matrix& m, const StreamShape& shape, const StreamControl& control, const Tasks& tasks)
-      : m_(m), shape_(shape), control_(control), tasks_(tasks), warp_(warp_index()), task_(tasks.begin + warp_) {
+  MOEKERN_DEVICE PanelStream(const Matrix& m, const StreamShape& shape,
+                             const StreamControl& control, const Tasks& tasks)
+      : m_(m),
+        shape_(shape),
+        control_(control),
+        tasks_(tasks),
+        warp_(warp_index()),
+        task_(tasks.begin + warp_) {
 #pragma unroll 1
     for (int slot = 0; slot < shape.depth; ++slot) request(slot);
   }
@@ -46,17 +54,19 @@ class PanelStream {
   // Adds the next task's panel times the inputs, in ascending steps of 16 k. `input` is this
   // lane's ldmatrix address.
   MOEKERN_DEVICE void accumulate(float (&sum)[4], u32 input, int gain) {
-    const u32 table_address = shared_address(&control_) + shape_.tables_at + warp_ * shape_.table_bytes;
+    const u32 table_address =
+        shared_address(&control_) + shape_.tables_at + warp_ * shape_.table_bytes;
     const Table table(m_, table_address, gain);
 #pragma unroll 1
     for (int column = 0; column < m_.columns;) {
       barrier_wait(barrier(slot_), parity_);
-      int offset = 0;
+      const int end = min(column + shape_.chunk_columns, m_.columns);
+      Addresses at = addresses();
 #pragma unroll 1
       do {
-        multiply_granule(sum, input + 2 * column, table, offset);
-        offset += kGranule, column += kGranule;
-      } while (offset < shape_.chunk_columns && column < m_.columns);
+        multiply_granule(sum, input + 2 * column, table, at);
+        at.advance(m_);
+      } while ((column += kGranule) < end);
       __syncwarp();
       request(slot_);
       if (++slot_ == shape_.depth) slot_ = 0, parity_ ^= 1;
@@ -68,27 +78,48 @@ class PanelStream {
   using Table = ScaleTable<D, kPanelRows / 2, kGranule>;
   using Codes = Fragments<D, kSpan, kAtomBytes>;
 
-  MOEKERN_DEVICE u32 barrier(int slot) const { return shared_address(&control_.barriers[warp_][slot]); }
+  MOEKERN_DEVICE u32 barrier(int slot) const {
+    return shared_address(&control_.barriers[warp_][slot]);
+  }
   MOEKERN_DEVICE u32 chunk(int slot) const {
-    return shared_address(&control_) + shape_.rings_at + (warp_ * shape_.depth + slot) * shape_.chunk_bytes;
+    return shared_address(&control_) + shape_.rings_at +
+           (warp_ * shape_.depth + slot) * shape_.chunk_bytes;
+  }
+
+  // Where this lane finds its part of a granule.
+  struct Addresses {
+    u32 codes, scales, zeros;
+
+    MOEKERN_DEVICE void advance(const Matrix& m) {
+      const int groups = D::kFixedGroup ? kGranule / D::kStep : kGranule >> m.group_shift;
+      codes += kGranule * kColumnBytes;
+      scales += groups * (D::kScaling == Scaling::Direct ? kPanelRows * D::kDirectBytes
+                                                         : cell_bytes(m.scales));
+      zeros += groups * cell_bytes(m.zeros);
+    }
+  };
+
+  // A lane reads the scales of its own pair of rows, or those that it puts in the table.
+  MOEKERN_DEVICE Addresses addresses() const {
+    const int own = lane_index() / 4,
+              pair = D::kScaling == Scaling::Direct ? own : lane_index() % (kPanelRows / 2);
+    const u32 base = chunk(slot_);
+    return {base + Codes::lane_offset(2 * own),
+            base + shape_.scales_in_chunk + pair * (cell_bytes(m_.scales) >> 3),
+            base + shape_.zeros_in_chunk + pair * (cell_bytes(m_.zeros) >> 3)};
   }
 
   // Past the end of K the inputs and the scales are zero, and any packed code is finite.
-  MOEKERN_DEVICE void multiply_granule(float (&sum)[4], u32 input, const Table& table, int offset) {
-    const int pair = lane_index() / 4, filled_pair = lane_index() % (kPanelRows / 2);
-    const u32 base = chunk(slot_), group = D::kFixedGroup ? u32(offset) / D::kStep : offset >> m_.group_shift;
-    const auto cell = [&](int at, int bytes, int pair) { return base + at + group * bytes + pair * (bytes >> 3); };
-    table.fill(cell(shape_.scales_in_chunk, cell_bytes(m_.scales), filled_pair),
-               cell(shape_.zeros_in_chunk, cell_bytes(m_.zeros), filled_pair));
-    const u32 stored = cell(shape_.scales_in_chunk, kPanelRows * D::kDirectBytes, pair);
-    const u32 codes = base + offset * kColumnBytes + Codes::lane_offset(2 * pair);
+  MOEKERN_DEVICE void multiply_granule(float (&sum)[4], u32 input, const Table& table,
+                                       const Addresses& at) {
+    table.fill(at.scales, at.zeros);
     Codes fragments;
     typename D::Scales scales;
     u32 a[4], b[4];
 #pragma unroll
     for (int k = 0; k < kGranule; k += kPlaneColumns) {
-      if (k % kSpan == 0) fragments.fetch(codes + panel_bytes(D::kElement, k));
-      if (k % D::kStep == 0) scales = table.at(pair, k, stored);
+      if (k % kSpan == 0) fragments.fetch(at.codes + panel_bytes(D::kElement, k));
+      if (k % D::kStep == 0) scales = table.at(lane_index() / 4, k, at.scales);
       if (k % 32 == 0) load_matrices(b, input + 2 * k);
       fragments.decode(a, k % kSpan / kPlaneColumns, scales);
       D::P::mma(sum, a, b[k % 32 / 8], b[k % 32 / 8 + 1]);
@@ -101,37 +132,39 @@ class PanelStream {
       const int tile = tasks_.tile(task_);
       expert_ = warp_uniform(control_.expert[tile]), panel_ = tasks_.panel(task_, tile);
     }
-    const int columns = min(shape_.chunk_columns, (m_.columns + kSlabColumns - 1 & -kSlabColumns) - column_);
-    const int groups = min(max(shape_.chunk_groups, 1), m_.groups() - group_), code_bytes = columns * kColumnBytes;
-    const int scale_bytes = D::kScaling == Scaling::None ? 0 : groups * cell_bytes(m_.scales);
-    const int zero_bytes = D::kAffine ? groups * cell_bytes(m_.zeros) : 0;
+    const bool last = column_ + shape_.chunk_columns >= m_.columns;
+    const ChunkBytes bytes = last ? shape_.last_chunk : shape_.whole_chunk;
     const u32 to = chunk(slot), full = barrier(slot);
-    if (D::kScaling != Scaling::None && groups < shape_.chunk_groups) {
-      clear(to + shape_.scales_in_chunk + scale_bytes, to + shape_.zeros_in_chunk);
-      clear(to + shape_.zeros_in_chunk + zero_bytes, to + shape_.chunk_bytes);
+    if (D::kScaling != Scaling::None && bytes.scales < shape_.whole_chunk.scales) {
+      clear(to + shape_.scales_in_chunk + bytes.scales, to + shape_.zeros_in_chunk);
+      clear(to + shape_.zeros_in_chunk + bytes.zeros, to + shape_.chunk_bytes);
     }
-    const auto copy = [&](int at, const u8* from, int bytes) {
+    // Arrays in panels are contiguous.
+    const u32 panel = expert_ * m_.panels() + panel_;
+    const auto copy = [&](int at, const View& view, u32 offset, int count) {
+      const u8* from = row_address(view.data, panel, view.stride[1]) + offset;
       if constexpr (kBulk) {
-        copy_bulk(to + at, from, bytes, full, cache_policy(true));
+        copy_bulk(to + at, from, count, full, cache_policy(true));
       } else {
 #pragma unroll 1
-        for (int i = 16 * lane_index(); i < bytes; i += 512) copy_async(to + at + i, from + i, true);
+        for (int i = 16 * lane_index(); i < count; i += 512)
+          copy_async(to + at + i, from + i, true);
       }
     };
 
     if (!kBulk || elect_one()) {
-      if constexpr (kBulk) barrier_arrive_expecting(full, code_bytes + scale_bytes + zero_bytes);
-      if constexpr (D::kPacked) {
-        copy(0, m_.codes.at(expert_, panel_) + column_ * kColumnBytes, code_bytes);
-      } else {
-        copy_rows(to, round_up(columns, kGranule));
-      }
-      if (D::kScaling != Scaling::None) copy(shape_.scales_in_chunk, m_.scales.at(expert_, panel_, group_), scale_bytes);
-      if (zero_bytes) copy(shape_.zeros_in_chunk, m_.zeros.at(expert_, panel_, group_), zero_bytes);
+      const u32 group = column_ >> m_.group_shift;
+      if constexpr (kBulk) barrier_arrive_expecting(full, bytes.codes + bytes.scales + bytes.zeros);
+      if constexpr (D::kPacked) copy(0, m_.codes, column_ * kColumnBytes, bytes.codes);
+      if constexpr (!D::kPacked) copy_rows(to, round_up(u32(bytes.codes) / kColumnBytes, kGranule));
+      if (D::kScaling != Scaling::None)
+        copy(shape_.scales_in_chunk, m_.scales, group * u32(m_.scales.stride[2]), bytes.scales);
+      if (D::kAffine && bytes.zeros)
+        copy(shape_.zeros_in_chunk, m_.zeros, group * u32(m_.zeros.stride[2]), bytes.zeros);
       if constexpr (!kBulk) barrier_arrive_after_copies(full);
     }
-    column_ += shape_.chunk_columns, group_ += shape_.chunk_groups;
-    if (column_ >= m_.columns) column_ = group_ = 0, task_ += shape_.warps;
+    column_ = last ? 0 : column_ + shape_.chunk_columns;
+    if (last) task_ += shape_.warps;
   }
 
   MOEKERN_DEVICE static void clear(u32 begin, u32 end) {
@@ -153,7 +186,8 @@ class PanelStream {
       const int rows = byte < (m_.columns - column_) * kBytes ? m_.rows - first_row : 0;
 #pragma unroll
       for (int pair = 0; pair < kPanelRows / 2; ++pair) {
-        copy_async(to + swizzled(pair, piece % 8), from + byte + 2 * pair * m_.codes.stride[1], 2 * pair < rows);
+        copy_async(to + swizzled(pair, piece % 8), from + byte + 2 * pair * m_.codes.stride[1],
+                   2 * pair < rows);
       }
     }
   }
@@ -164,7 +198,7 @@ class PanelStream {
   const Tasks& tasks_;
   const int warp_;
   int slot_ = 0, parity_ = 0;               // of the chunk to multiply next
-  int task_, column_ = 0, group_ = 0, expert_, panel_;  // of the chunk to request next
+  int task_, column_ = 0, expert_, panel_;  // of the chunk to request next
 };
 
 }  // namespace moekern::cuda::MOEKERN_ARCH

@@ -14,10 +14,12 @@ namespace {
 class Schedule {
  public:
   Schedule(const LayerCall& call, const Device& device) : call_(call), device_(device) {
-    for (int fc : {kFc1, kFc2}) decoders_[fc] = find_decoder(call.projection(fc).weights, call.projection(fc).input.type);
+    for (int fc : {kFc1, kFc2})
+      decoders_[fc] = find_decoder(call.projection(fc).weights, call.projection(fc).input.type);
     const View& x = call.x;
-    x_in_place_ = !call.fc1.rounding && x.type == call.fc1.input.type && has_aligned_rows(x, call.hidden()) &&
-                  x.stride[0] >= 0 && x.stride[0] <= UINT32_MAX;
+    x_in_place_ = !call.fc1.rounding && x.type == call.fc1.input.type &&
+                  has_aligned_rows(x, call.hidden()) && x.stride[0] >= 0 &&
+                  x.stride[0] <= UINT32_MAX;
     if (x_in_place_) call_.fc1.input = {x.data, x.stride[0], x.type};
   }
 
@@ -32,19 +34,25 @@ class Schedule {
     const auto gemm = [&](int first, int last) {
       const int decoder = decoders_[first];
       if (streaming) {
-        step(first == kFc1 ? "streaming fc1 (mma.sync)" : "streaming fc2 and combine (mma.sync)", [&](const Launcher& launch) {
-          const StreamShape& s = first == kFc1 ? streaming->fc1 : streaming->fc2;
-          const auto kernel = device_.hopper ? hopper::streaming_kernel : ampere::streaming_kernel;
-          launch(kernel(decoder, first), {s.blocks.value, 32 * s.warps, s.shared_bytes}, call_, s);
-        });
+        step(first == kFc1 ? "streaming fc1 (mma.sync)" : "streaming fc2 and combine (mma.sync)",
+             [&](const Launcher& launch) {
+               const StreamShape& s = first == kFc1 ? streaming->fc1 : streaming->fc2;
+               const auto kernel =
+                   device_.hopper ? hopper::streaming_kernel : ampere::streaming_kernel;
+               launch(kernel(decoder, first), {s.blocks.value, 32 * s.warps, s.shared_bytes}, call_,
+                      s);
+             });
       } else if (decoder < 0) {
-        step("float32 gemm", [&](const Launcher& launch) { multiply_float32(launch, call_, first, limit); });
+        step("float32 gemm",
+             [&](const Launcher& launch) { multiply_float32(launch, call_, first, limit); });
       } else {
-        step(device_.hopper ? "tiled gemm (wgmma)" : "tiled gemm (mma.sync)", [&](const Launcher& launch) {
-          const TiledShape s = plan_tiled(call_, first, last, limit, device_);
-          const auto kernel = device_.hopper ? hopper::tiled_kernel : ampere::tiled_kernel;
-          launch(kernel(decoder), {device_.multiprocessors, kTiledThreads, s.shared_bytes}, call_, s);
-        });
+        step(device_.hopper ? "tiled gemm (wgmma)" : "tiled gemm (mma.sync)",
+             [&](const Launcher& launch) {
+               const TiledShape s = plan_tiled(call_, first, last, limit, device_);
+               const auto kernel = device_.hopper ? hopper::tiled_kernel : ampere::tiled_kernel;
+               launch(kernel(decoder), {device_.multiprocessors, kTiledThreads, s.shared_bytes},
+                      call_, s);
+             });
       }
     };
 
@@ -65,7 +73,9 @@ class Schedule {
   }
 
  private:
-  int limit_of(int fc) const { return decoders_[fc] < 0 ? kFloat32TileLimit : tile_limit(call_, fc, device_); }
+  int limit_of(int fc) const {
+    return decoders_[fc] < 0 ? kFloat32TileLimit : tile_limit(call_, fc, device_);
+  }
 
   LayerCall call_;
   const Device& device_;
@@ -95,7 +105,6 @@ class CudaBackend final : public Backend {
       text << separator << name;
       separator = ", ";
     });
-    if (auto p = plan_streaming(call, Device::at(device))) for (auto& s : {p->fc1, p->fc2}) text << " [w" << s.warps << " d" << s.depth << " c" << s.chunk_columns << " " << (s.shared_bytes >> 10) << "K]";
     return text.str();
   }
 
@@ -104,8 +113,10 @@ class CudaBackend final : public Backend {
     Schedule(call, launcher.device()).walk([&](const char*, auto launch) { launch(launcher); });
   }
 
-#define X(Job) \
-  void run(const Job& job, Queue queue) const override { run_job(Launcher(queue.device, queue.stream), job); }
+#define X(Job)                                           \
+  void run(const Job& job, Queue queue) const override { \
+    run_job(Launcher(queue.device, queue.stream), job);  \
+  }
   MOEKERN_JOBS(X)
   X(RouteCall)
 #undef X
@@ -114,7 +125,8 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace moekern::cuda
 
-extern "C" __attribute__((visibility("default"))) const moekern::Backend* moekern_cuda_backend(const char* version) {
+extern "C" __attribute__((visibility("default"))) const moekern::Backend* moekern_cuda_backend(
+    const char* version) {
   static const moekern::cuda::CudaBackend backend;
   return std::strcmp(version, MOEKERN_VERSION) == 0 ? &backend : nullptr;
 }

@@ -9,24 +9,28 @@ constexpr int kWidth = 8;  // columns per thread
 using Values = float[kWidth];
 
 MOEKERN_DEVICE bool is_vector(Element type, const u8* address, i64 stride, int count) {
-  return count >= kWidth && stride == bytes_of(type) && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+  return count >= kWidth && stride == bytes_of(type) &&
+         reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 template <Element kType>
 MOEKERN_DEVICE void load_vector(const u8* from, Values& values) {
   if constexpr (kType == Element::F32) {
-    const float4 halves[] = {reinterpret_cast<const float4*>(from)[0], reinterpret_cast<const float4*>(from)[1]};
+    const float4 halves[] = {reinterpret_cast<const float4*>(from)[0],
+                             reinterpret_cast<const float4*>(from)[1]};
     memcpy(values, halves, sizeof values);
   } else {
     const uint4 words = *reinterpret_cast<const uint4*>(from);
     using P = Pairs<kType>;
-    const float2 pairs[] = {P::unpack(words.x), P::unpack(words.y), P::unpack(words.z), P::unpack(words.w)};
+    const float2 pairs[] = {P::unpack(words.x), P::unpack(words.y), P::unpack(words.z),
+                            P::unpack(words.w)};
     memcpy(values, pairs, sizeof values);
   }
 }
 
 // Values from `count` on are zero.
-MOEKERN_DEVICE void load_values(Element type, const u8* from, i64 stride, int count, Values& values) {
+MOEKERN_DEVICE void load_values(Element type, const u8* from, i64 stride, int count,
+                                Values& values) {
   if (is_vector(type, from, stride, count)) {
     return with_plain(type, [&](auto tag) { load_vector<decltype(tag)::kValue>(from, values); });
   }
@@ -47,7 +51,8 @@ MOEKERN_DEVICE void store_values(Element type, u8* to, i64 stride, int count, co
   } else {
     with_element<Element::BF16, Element::F16>(type, [&](auto tag) {
       using P = Pairs<decltype(tag)::kValue>;
-      *reinterpret_cast<uint4*>(to) = {P::pack(v[0], v[1]), P::pack(v[2], v[3]), P::pack(v[4], v[5]), P::pack(v[6], v[7])};
+      *reinterpret_cast<uint4*>(to) = {P::pack(v[0], v[1]), P::pack(v[2], v[3]),
+                                       P::pack(v[4], v[5]), P::pack(v[6], v[7])};
     });
   }
 }
@@ -57,7 +62,8 @@ MOEKERN_DEVICE float block_peak(u32 bits) {
   bits = __reduce_max_sync(kAllLanes, bits);
   if (lane_index() == 0) warp_peaks[threadIdx.x / 32] = bits;
   __syncthreads();
-  return __uint_as_float(__reduce_max_sync(kAllLanes, lane_index() < blockDim.x / 32 ? warp_peaks[lane_index()] : 0));
+  return __uint_as_float(
+      __reduce_max_sync(kAllLanes, lane_index() < blockDim.x / 32 ? warp_peaks[lane_index()] : 0));
 }
 
 // One block writes a row of a projection's input. produce(column, count, values) gives its values.
@@ -84,10 +90,12 @@ MOEKERN_DEVICE void stage_row(const LayerCall& call, int fc, int expert, int row
       row_peak = max(row_peak, peak);
       if (measuring) continue;
       if (rounding) {
-        for (int lanes = 1; kWidth * lanes < rounding.group(); lanes *= 2) peak = max(peak, __shfl_xor_sync(kAllLanes, peak, lanes));
+        for (int lanes = 1; kWidth * lanes < rounding.group(); lanes *= 2)
+          peak = max(peak, __shfl_xor_sync(kAllLanes, peak, lanes));
         rounding.round(values, kWidth, rounding.scale(__uint_as_float(peak), outer));
       }
-      if (count > 0) store_values(to.input.type, to.input.row(row) + column * bytes, bytes, kWidth, values);
+      if (count > 0)
+        store_values(to.input.type, to.input.row(row) + column * bytes, bytes, kWidth, values);
     }
     if (!measuring) return;
     const float peak = block_peak(row_peak);
@@ -109,11 +117,13 @@ __global__ void stage_input_kernel(const __grid_constant__ LayerCall call) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const bool per_row = call.input_per_row();
-  const int token = per_row ? blockIdx.x / call.top_k : blockIdx.x, expert = per_row ? call.expert_of(blockIdx.x) : 0;
+  const int token = per_row ? blockIdx.x / call.top_k : blockIdx.x,
+            expert = per_row ? call.expert_of(blockIdx.x) : 0;
   if (expert < 0) return;
-  stage_row(call, kFc1, expert, per_row ? row_of(call, blockIdx.x) : token, [&](int column, int count, Values& values) {
-    load_values(call.x.type, call.x.at(token, column), call.x.stride[1], count, values);
-  });
+  stage_row(call, kFc1, expert, per_row ? row_of(call, blockIdx.x) : token,
+            [&](int column, int count, Values& values) {
+              load_values(call.x.type, call.x.at(token, column), call.x.stride[1], count, values);
+            });
 }
 
 __global__ void stage_intermediate_kernel(const __grid_constant__ LayerCall call) {
@@ -127,7 +137,8 @@ __global__ void stage_intermediate_kernel(const __grid_constant__ LayerCall call
   const float weight = call.input_weight(route);
   const auto read = [&](int first, int count, Values& values) {
     Values added = {};
-    load_values(Element::F32, call.fc1.output.row(row) + first * sizeof(float), step * sizeof(float), count, values);
+    load_values(Element::F32, call.fc1.output.row(row) + first * sizeof(float),
+                step * sizeof(float), count, values);
     if (bias) load_values(bias.type, bias.at(expert, first), step * bias.stride[1], count, added);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = fmaf(values[i], weight, added[i]);
@@ -143,9 +154,11 @@ __global__ void stage_intermediate_kernel(const __grid_constant__ LayerCall call
 constexpr int kCombineThreads = 256;
 
 template <Element kType>
-__global__ __launch_bounds__(kCombineThreads) void combine_kernel(const __grid_constant__ LayerCall call) {
+__global__ __launch_bounds__(kCombineThreads) void combine_kernel(
+    const __grid_constant__ LayerCall call) {
   constexpr int kBatch = 4;  // loads in flight
-  const u32 index = blockIdx.x * kCombineThreads + threadIdx.x, per_token = ceil_div(call.hidden(), kWidth);
+  const u32 index = blockIdx.x * kCombineThreads + threadIdx.x,
+            per_token = ceil_div(call.hidden(), kWidth);
   const int token = index / per_token, column = index % per_token * kWidth;
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -172,7 +185,8 @@ __global__ __launch_bounds__(kCombineThreads) void combine_kernel(const __grid_c
       if (rows[slot] >= 0) sum[c] = fmaf(weights[slot], terms[slot][c], sum[c]);
     }
   }
-  store_values(call.out.type, call.out.at(token, column), call.out.stride[1], call.hidden() - column, sum);
+  store_values(call.out.type, call.out.at(token, column), call.out.stride[1],
+               call.hidden() - column, sum);
 }
 
 int threads_for(int columns) { return lesser(round_up(ceil_div(columns, kWidth), 32), 512); }
@@ -180,7 +194,8 @@ int threads_for(int columns) { return lesser(round_up(ceil_div(columns, kWidth),
 }  // namespace
 
 void stage_input(const Launcher& launch, const LayerCall& call) {
-  launch(stage_input_kernel, {call.input_per_row() ? call.routes() : call.tokens, threads_for(call.hidden())}, call);
+  launch(stage_input_kernel,
+         {call.input_per_row() ? call.routes() : call.tokens, threads_for(call.hidden())}, call);
 }
 
 void stage_intermediate(const Launcher& launch, const LayerCall& call) {
@@ -189,7 +204,8 @@ void stage_intermediate(const Launcher& launch, const LayerCall& call) {
 
 void combine(const Launcher& launch, const LayerCall& call) {
   const i64 threads = i64(call.tokens) * ceil_div(call.hidden(), kWidth);
-  const auto kernel = call.fc2.output.type == Element::BF16 ? combine_kernel<Element::BF16> : combine_kernel<Element::F32>;
+  const auto kernel = call.fc2.output.type == Element::BF16 ? combine_kernel<Element::BF16>
+                                                            : combine_kernel<Element::F32>;
   launch(kernel, {ceil_div(threads, kCombineThreads), kCombineThreads}, call);
 }
 

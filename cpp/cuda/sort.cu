@@ -11,20 +11,23 @@ MOEKERN_DEVICE int2 exclusive_sum(int2 value) {
   __shared__ int2 warp_totals[32];
   int2 sum = value;
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int x = __shfl_up_sync(kAllLanes, sum.x, distance), y = __shfl_up_sync(kAllLanes, sum.y, distance);
+    const int x = __shfl_up_sync(kAllLanes, sum.x, distance),
+              y = __shfl_up_sync(kAllLanes, sum.y, distance);
     if (lane_index() >= distance) sum.x += x, sum.y += y;
   }
   if (lane_index() == 31) warp_totals[threadIdx.x / 32] = sum;
   __syncthreads();
   const int2 before = lane_index() < threadIdx.x / 32 ? warp_totals[lane_index()] : int2{0, 0};
-  return {sum.x - value.x + __reduce_add_sync(kAllLanes, before.x), sum.y - value.y + __reduce_add_sync(kAllLanes, before.y)};
+  return {sum.x - value.x + __reduce_add_sync(kAllLanes, before.x),
+          sum.y - value.y + __reduce_add_sync(kAllLanes, before.y)};
 }
 
 // Calls visit(route, expert) for this thread's share of all routes.
 template <class Visit>
 MOEKERN_DEVICE void for_each_route(const LayerCall& call, Visit visit) {
   const View& ids = call.topk_indices;
-  const bool dense = ids.stride[1] == 4 && ids.stride[0] == 4 * call.top_k && reinterpret_cast<uintptr_t>(ids.data) % 16 == 0;
+  const bool dense = ids.stride[1] == 4 && ids.stride[0] == 4 * call.top_k &&
+                     reinterpret_cast<uintptr_t>(ids.data) % 16 == 0;
   const int in_vectors = dense ? call.routes() / 4 * 4 : 0;
 #pragma unroll 4
   for (int route = 4 * threadIdx.x; route < in_vectors; route += 4 * kThreads) {
@@ -32,12 +35,14 @@ MOEKERN_DEVICE void for_each_route(const LayerCall& call, Visit visit) {
     visit(route, call.expert_with(four.x)), visit(route, call.expert_with(four.y));
     visit(route, call.expert_with(four.z)), visit(route, call.expert_with(four.w));
   }
-  for (int route = in_vectors + threadIdx.x; route < call.routes(); route += kThreads) visit(route, call.expert_of(route));
+  for (int route = in_vectors + threadIdx.x; route < call.routes(); route += kThreads)
+    visit(route, call.expert_of(route));
 }
 
 // Every block counts all the ids and then places only its own, which needs no barrier across the
 // grid. The order of an expert's rows varies from run to run; no result depends on it.
-__global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ LayerCall call, int limit) {
+__global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ LayerCall call,
+                                                        int limit) {
   extern __shared__ int counts[];
   const int experts = call.experts(), begin = blockIdx.x * kThreads, route = begin + threadIdx.x;
   int *earlier = counts, *rest = counts + experts;
@@ -52,9 +57,11 @@ __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ 
   __syncthreads();
 
   // Each thread now stands for a few experts, and sums their rows (x) and tiles (y).
-  const int share = ceil_div(experts, kThreads), first = threadIdx.x * share, last = min(first + share, experts);
+  const int share = ceil_div(experts, kThreads), first = threadIdx.x * share,
+            last = min(first + share, experts);
   int2 total = {};
-  for (int e = first; e < last; ++e) total.x += earlier[e] + rest[e], total.y += ceil_div(earlier[e] + rest[e], limit);
+  for (int e = first; e < last; ++e)
+    total.x += earlier[e] + rest[e], total.y += ceil_div(earlier[e] + rest[e], limit);
   int2 next = exclusive_sum(total);
   const Sorting& s = call.sorting;
   for (int e = first; e < last; ++e) {
@@ -82,7 +89,9 @@ __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ 
 }  // namespace
 
 void sort_routes(const Launcher& launch, const LayerCall& call, int limit) {
-  launch(sort_kernel, {ceil_div(call.routes(), kThreads), kThreads, 2 * call.experts() * int(sizeof(int))}, call, limit);
+  launch(sort_kernel,
+         {ceil_div(call.routes(), kThreads), kThreads, 2 * call.experts() * int(sizeof(int))}, call,
+         limit);
 }
 
 }  // namespace moekern::cuda

@@ -1,6 +1,7 @@
 // FC1 and FC2 for a few tokens, as two kernels joined by programmatic dependent launch. FC2 starts
-// while FC1 runs and fills its shared memory with weights before it waits. A block of FC2 owns a few
-// columns of the output for all experts, so the weighted sum needs no atomics and no third kernel.
+// while FC1 runs and fills its shared memory with weights before it waits. A block of FC2 owns a
+// few columns of the output for all experts, so the weighted sum needs no atomics and no third
+// kernel.
 #include <utility>
 
 #include "cuda/epilogue.cuh"
@@ -20,7 +21,8 @@ struct RouteExperts {
 
   MOEKERN_DEVICE RouteExperts(const LayerCall& call, Divisor top_k) {
     for (int i = 0; i < 2; ++i) {
-      const int route = min(32 * i + lane_index(), call.routes() - 1), token = top_k.quotient(route);
+      const int route = min(32 * i + lane_index(), call.routes() - 1),
+                token = top_k.quotient(route);
       address[i] = &call.topk_indices.as<u32>(token, route - token * top_k.value);
       asm volatile("" : "+l"(address[i]));  // ready before any wait
     }
@@ -29,7 +31,7 @@ struct RouteExperts {
   MOEKERN_DEVICE void load(const LayerCall& call) {
     for (int i = 0; i < 2; ++i) {
       const bool mine = threadIdx.x < 32 && 32 * i + threadIdx.x < call.routes();
-      expert[i] = mine ? __ldcg(address[i]) : -1;
+      expert[i] = mine ? int(__ldcg(address[i])) : -1;
     }
   }
 };
@@ -45,7 +47,8 @@ MOEKERN_DEVICE void group_into_tiles(const LayerCall& call, RouteExperts routes)
   int rank[2] = {count == 0, count == 0}, leader[2] = {lane, 32 + lane};
 #pragma unroll 4
   for (int other = 0; other < count; ++other) {
-    const int expert = __shfl_sync(kAllLanes, other < 32 ? routes.expert[0] : routes.expert[1], other);
+    const int expert =
+        __shfl_sync(kAllLanes, other < 32 ? routes.expert[0] : routes.expert[1], other);
     for (int i = 0; i < 2; ++i) {
       if (expert != routes.expert[i] || other > 32 * i + lane) continue;
       if (rank[i]++ % kStreamTileRows == 0) leader[i] = other;
@@ -53,7 +56,8 @@ MOEKERN_DEVICE void group_into_tiles(const LayerCall& call, RouteExperts routes)
   }
   u64 leaders = 0;
   for (int i = 0; i < 2; ++i) {
-    leaders |= u64(__ballot_sync(kAllLanes, routes.expert[i] >= 0 && leader[i] == 32 * i + lane)) << 32 * i;
+    leaders |= u64(__ballot_sync(kAllLanes, routes.expert[i] >= 0 && leader[i] == 32 * i + lane))
+               << 32 * i;
   }
   int tile[2];
   for (int i = 0; i < 2; ++i) {
@@ -72,30 +76,47 @@ MOEKERN_DEVICE void group_into_tiles(const LayerCall& call, RouteExperts routes)
 }
 
 // Whether a column of a tile holds a route of its own.
-MOEKERN_DEVICE bool is_used(const u8* routes, int column) { return column == 0 || routes[column] != routes[0]; }
-
-template <class D>
-MOEKERN_DEVICE void load_gains(const Matrix& m) {
-  StreamControl& c = control();
-  for (int tile = threadIdx.x; tile < c.tiles; tile += blockDim.x) c.gain[tile] = D::gain(m, c.expert[tile]);
+MOEKERN_DEVICE bool is_used(const u8* routes, int column) {
+  return column == 0 || routes[column] != routes[0];
 }
 
-// Copies the rows in `wanted` to shared memory, with zeros after them.
-MOEKERN_DEVICE void request_inputs(const Projection& p, const StreamShape& shape, u64 wanted) {
-  const int bytes = 2 * round_up(p.weights.columns, 8), padded = shape.input_stride - 16;
-  const int pieces = ceil_div(padded, 512);
-  int piece = warp_index();
-#pragma unroll 1
-  for (; wanted; wanted &= wanted - 1, piece -= pieces) {
-    const int row = __ffsll(wanted) - 1;
-    const u32 to = shared_address(shared) + shape.inputs_at + row * shape.input_stride;
-#pragma unroll 1
-    for (; piece < pieces; piece += shape.warps) {
-      const int byte = 512 * piece + 16 * lane_index();
-      if (byte < padded) copy_async(to + byte, p.input.row(row) + byte, byte < bytes);
+// A lane's share of the tiles' scale bounds. Each warp asks for its own before it asks for any
+// weights: behind those, a load takes microseconds.
+template <class D>
+class Bounds {
+ public:
+  MOEKERN_DEVICE explicit Bounds(const Matrix& m) {
+    for (int i = 0; i < 2; ++i) {
+      const int tile = 32 * i + lane_index();
+      bound_[i] = tile < control().tiles ? D::bound(m, control().expert[tile]) : 1;
     }
   }
-  commit_copies();
+
+  MOEKERN_DEVICE int gain(int tile) const {
+    return D::gain(__shfl_sync(kAllLanes, tile < 32 ? bound_[0] : bound_[1], tile));
+  }
+
+ private:
+  float bound_[2];
+};
+
+// Copies one row to shared memory, with zeros after it. `thread` is one of `threads` that do so.
+MOEKERN_DEVICE void request_input(const Projection& p, const StreamShape& shape, int row,
+                                  int thread, int threads) {
+  const u32 to = shared_address(shared) + shape.inputs_at + row * shape.input_stride;
+  const u8* from = row_address(p.input.data, row, p.input.stride);
+#pragma unroll 4
+  for (int byte = 16 * thread; byte < shape.input_stride - 16; byte += 16 * threads) {
+    copy_async(to + byte, from + byte, byte < 2 * p.weights.columns);
+  }
+}
+
+// The warps take the rows by turns.
+MOEKERN_DEVICE void request_inputs(const Projection& p, const StreamShape& shape, u64 wanted) {
+#pragma unroll 1
+  for (int row = warp_index(); row < kStreamRoutes && wanted >> row; row += shape.warps) {
+    if (wanted >> row & 1) request_input(p, shape, row, lane_index(), 32);
+  }
 }
 
 // The input rows of the routes in a range of tiles.
@@ -105,34 +126,41 @@ MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, Divisor top_k, bool by_tok
     const int tile = control().tile_of_route[route];
     if (tile >= first && tile <= last) rows |= 1ull << (by_token ? top_k.quotient(route) : route);
   }
-  return __reduce_or_sync(kAllLanes, u32(rows)) | u64(__reduce_or_sync(kAllLanes, u32(rows >> 32))) << 32;
+  return __reduce_or_sync(kAllLanes, u32(rows)) | u64(__reduce_or_sync(kAllLanes, u32(rows >> 32)))
+                                                      << 32;
 }
 
 // Runs this warp's tasks. Calls store(tile, panel, sums) with the finished sums of each.
 template <class D, class Store>
-MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& shape, const Tasks& tasks,
-                              PanelStream<D>& stream, bool by_token, Store store) {
+MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& shape,
+                              const Tasks& tasks, PanelStream<D>& stream, const Bounds<D>& bounds,
+                              bool by_token, Store store) {
   const StreamControl& c = control();
   const int lane = lane_index();
 #pragma unroll 1
   for (int task = tasks.begin + warp_index(); task < tasks.end; task += shape.warps) {
-    const int tile = tasks.tile(task), panel = tasks.panel(task, tile), gain = c.gain[tile];
-    if (shape.release == 2 && task + shape.warps >= tasks.end) let_next_kernel_start();
+    const int tile = tasks.tile(task), panel = tasks.panel(task, tile), gain = bounds.gain(tile);
     const int row = panel * kPanelRows + lane / 4 * 2, route = c.routes[tile][lane % 8];
     const int input = by_token ? shape.top_k.quotient(route) : route;
-    const Finish finish[2] = {finish_of<D>(call, fc, c.expert[tile], row, gain), finish_of<D>(call, fc, c.expert[tile], row + 1, gain)};
+    Finish finish[2];
+    finish_rows<D>(finish, call, fc, c.expert[tile], gain, [&](int i) { return row + i; });
     float sum[4] = {};
-    stream.accumulate(sum, shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16, gain);
+    stream.accumulate(
+        sum, shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16,
+        gain);
     for (int i = 0; i < 4; ++i) {
-      if (D::kOperand == Element::F16) sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);
+      if (D::kOperand == Element::F16)
+        sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);
       sum[i] = finish[i / 2](sum[i]);
     }
     store(tile, row, sum);
+    __syncwarp();
   }
 }
 
 // `row` is the first of this lane's pair; in two ranges, that of the gate.
-MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, float (&gate)[4], const float (&up)[4]) {
+MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, float (&gate)[4],
+                                    const float (&up)[4]) {
   const Activation& activation = call.activation;
   const u8* routes = control().routes[tile];
   activate(activation.type, gate, up, activation.values(control().expert[tile]));
@@ -149,101 +177,123 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, fl
   }
 }
 
-// Gate and up go to separate warps, because at one token a panel's chain of MMAs is the critical path.
+// Gate and up go to separate warps, because at one token a panel's chain of MMAs is the critical
+// path.
 template <class D>
-__global__ void __maxnreg__(64) fc1_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
+__global__ void __maxnreg__(64)
+    fc1_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
   const Matrix& m = call.fc1.weights;
   const bool by_token = !call.input_per_row(), one_row = by_token && call.tokens == 1;
   RouteExperts routes(call, shape.top_k);
   PanelStream<D>::init_barriers(control());
   wait_for_previous_kernel();
-  // FC2 reads the ids as soon as it starts, so it must not start before the wait above has ended.
-  if (shape.release == 0) let_next_kernel_start();
   routes.load(call);
-  if (one_row) request_inputs(call.fc1, shape, 1);
+  if (one_row) request_input(call.fc1, shape, 0, threadIdx.x, blockDim.x);
   if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
+  const Bounds<D> bounds(m);
   // A block takes consecutive tasks, so it meets few experts and needs few tokens.
-  const int total = warp_uniform(control().tiles) * shape.tasks_per_tile.value, teams = (total + 1) >> 1;
-  const auto first_task = [&](int block) { return min(2 * shape.blocks.quotient(teams * block), total); };
+  const int total = warp_uniform(control().tiles) * shape.tasks_per_tile.value,
+            teams = (total + 1) >> 1;
+  const auto first_task = [&](int block) {
+    return min(2 * shape.blocks.quotient(teams * block), total);
+  };
   const bool paired = call.fused_activation && call.activation.two_ranges();
-  const Tasks tasks{first_task(blockIdx.x), first_task(blockIdx.x + 1), shape.tasks_per_tile,
-                    paired ? call.activation.gate_row(0, call.inner()) / kPanelRows : 0, m.panels() - 1, paired,
+  const Tasks tasks{first_task(blockIdx.x),
+                    first_task(blockIdx.x + 1),
+                    shape.tasks_per_tile,
+                    paired ? call.activation.gate_row(0, call.inner()) / kPanelRows : 0,
+                    m.panels() - 1,
+                    paired,
                     call.activation.up_row(0, call.inner()) / kPanelRows};
   if (!one_row && tasks.begin < tasks.end) {
-    request_inputs(call.fc1, shape, rows_of_tiles(tasks.tile(tasks.begin), tasks.tile(tasks.end - 1), shape.top_k, by_token));
+    request_inputs(
+        call.fc1, shape,
+        rows_of_tiles(tasks.tile(tasks.begin), tasks.tile(tasks.end - 1), shape.top_k, by_token));
   }
+  commit_copies();
   PanelStream<D> stream(m, shape, control(), tasks);
-  load_gains<D>(m);
   wait_for_committed_copies();
   __syncthreads();
-  if (shape.release == 1) let_next_kernel_start();
+  // FC2 reads the ids as soon as it starts, so it may not before the wait above. Any earlier than
+  // here, and its weights would overtake ours.
+  let_next_kernel_start();
 
-  run_tasks(call, kFc1, shape, tasks, stream, by_token, [&](int tile, int row, float (&sum)[4]) {
-    if (D::kOperand != Element::BF16 || !call.fused_activation) {
-      for (int i = 0; i < 2; ++i) {
-        const u8* routes = control().routes[tile];
-        const int column = lane_index() % 4 * 2 + i;
-        if (is_used(routes, column)) call.fc1.output.row<float2>(routes[column])[row / 2] = {sum[i], sum[i + 2]};
-      }
-      return;
-    }
-    float4 up = {sum[2], sum[3], 0, 0};  // as it lies when interleaved
-    if (paired) {
-      const int warp = warp_index();
-      float4& passed = reinterpret_cast<float4*>(shared + shape.sums_at)[warp / 2 * 32 + lane_index()];
-      sync_warps(1 + warp / 2, 2);
-      if (warp % 2) passed = {sum[0], sum[1], sum[2], sum[3]};
-      sync_warps(1 + warp / 2, 2);
-      if (warp % 2) return;
-      up = passed;
-    }
-    store_activated(call, tile, row, sum, {up.x, up.y, up.z, up.w});
-  });
+  run_tasks(call, kFc1, shape, tasks, stream, bounds, by_token,
+            [&](int tile, int row, float (&sum)[4]) {
+              if (D::kOperand != Element::BF16 || !call.fused_activation) {
+                for (int i = 0; i < 2; ++i) {
+                  const u8* routes = control().routes[tile];
+                  const int column = lane_index() % 4 * 2 + i;
+                  if (is_used(routes, column))
+                    call.fc1.output.row<float2>(routes[column])[row / 2] = {sum[i], sum[i + 2]};
+                }
+                return;
+              }
+              float4 up = {sum[2], sum[3], 0, 0};  // as it lies when interleaved
+              if (paired) {
+                const int warp = warp_index();
+                float4& passed =
+                    reinterpret_cast<float4*>(shared + shape.sums_at)[warp / 2 * 32 + lane_index()];
+                sync_warps(1 + warp / 2, 2);
+                if (warp % 2) passed = {sum[0], sum[1], sum[2], sum[3]};
+                sync_warps(1 + warp / 2, 2);
+                if (warp % 2) return;
+                up = passed;
+              }
+              store_activated(call, tile, row, sum, {up.x, up.y, up.z, up.w});
+            });
 }
 
 template <class D>
-__global__ void __maxnreg__(64) fc2_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
+__global__ void __maxnreg__(64)
+    fc2_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
   const Matrix& m = call.fc2.weights;
   StreamControl& c = control();
   PanelStream<D>::init_barriers(c);
   RouteExperts routes(call, shape.top_k);
   routes.load(call);
+  for (int route = threadIdx.x; route < call.routes(); route += blockDim.x) {
+    const int token = shape.top_k.quotient(route);
+    c.weight_of_route[route] = call.output_weight(token, route - token * call.top_k);
+  }
   if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
+  const Bounds<D> bounds(m);
   const Divisor panels = shape.tasks_per_tile;
   const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
-  const Tasks tasks{0, warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1, false};
+  const Tasks tasks{0,    warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1,
+                    false};
   PanelStream<D> stream(m, shape, c, tasks);
-  load_gains<D>(m);
-  for (int route = threadIdx.x; route < call.routes(); route += blockDim.x) {
-    c.weight_of_route[route] = call.output_weight(route / call.top_k, route % call.top_k);
-  }
   const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
   wait_for_previous_kernel();
   request_inputs(call.fc2, shape, wanted);
+  commit_copies();
   let_next_kernel_start();
   wait_for_committed_copies();
   __syncthreads();
 
   float* outputs = reinterpret_cast<float*>(shared + shape.sums_at);  // [route][column]
-  run_tasks(call, kFc2, shape, tasks, stream, false, [&](int tile, int row, float (&sum)[4]) {
-    for (int i = 0; i < 2; ++i) {
-      const int column = lane_index() % 4 * 2 + i;
-      float2 pair = {sum[i], sum[i + 2]};
-      // Rounded as the tiled kernel has to round it.
-      if (call.fc2.output.type == Element::BF16) pair = Bf16Pairs::unpack(Bf16Pairs::pack(pair.x, pair.y));
-      float* to = outputs + c.routes[tile][column] * columns + row - first_panel * kPanelRows;
-      if (is_used(c.routes[tile], column)) *reinterpret_cast<float2*>(to) = pair;
-    }
-  });
+  run_tasks(
+      call, kFc2, shape, tasks, stream, bounds, false, [&](int tile, int row, float (&sum)[4]) {
+        for (int i = 0; i < 2; ++i) {
+          const int column = lane_index() % 4 * 2 + i;
+          float2 pair = {sum[i], sum[i + 2]};
+          // Rounded as the tiled kernel has to round it.
+          if (call.fc2.output.type == Element::BF16)
+            pair = Bf16Pairs::unpack(Bf16Pairs::pack(pair.x, pair.y));
+          float* to = outputs + c.routes[tile][column] * columns + row - first_panel * kPanelRows;
+          if (is_used(c.routes[tile], column)) *reinterpret_cast<float2*>(to) = pair;
+        }
+      });
   __syncthreads();
 
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < call.tokens * columns; i += blockDim.x) {
-    const int token = panels.quotient(i / kPanelRows), column = i - token * columns, row = first_panel * kPanelRows + column;
+    const int token = panels.quotient(i / kPanelRows), column = i - token * columns,
+              row = first_panel * kPanelRows + column;
     float total = 0;
 #pragma unroll 4
     for (int route = token * call.top_k; route < (token + 1) * call.top_k; ++route) {

@@ -14,13 +14,15 @@ constexpr int kStreamWarps = 16, kStreamDepth = 8;
 constexpr int kStreamTileRows = 8;  // the columns of one MMA
 
 // The columns that one pass of the unrolled loop covers.
-MOEKERN_INLINE constexpr int granule_columns(Element element) { return bits_of(element) == 16 ? 128 : 256; }
+MOEKERN_INLINE constexpr int granule_columns(Element element) {
+  return bits_of(element) == 16 ? 128 : 256;
+}
 
 // The start of shared memory. A tile is up to eight routes to one expert.
 struct StreamControl {
   u64 barriers[kStreamWarps][kStreamDepth];
   u8 routes[kStreamRoutes][kStreamTileRows];  // of each tile; spare columns repeat the first
-  int expert[kStreamRoutes], gain[kStreamRoutes];
+  int expert[kStreamRoutes];
   int8_t tile_of_route[kStreamRoutes];  // -1 where the id is outside the layer
   float weight_of_route[kStreamRoutes];
   int tiles;
@@ -37,16 +39,19 @@ struct Divisor {
   MOEKERN_INLINE int quotient(int n) const { return u64(2 * u32(n)) * multiplier >> 32; }
 };
 
+struct ChunkBytes {
+  int codes, scales, zeros;
+};
+
 // How one kernel is launched. Each warp has a ring of `depth` chunks, each of 16 rows.
 struct StreamShape {
   Divisor blocks, top_k;
   Divisor tasks_per_tile;  // of FC2, within a block
   int warps, depth, shared_bytes;
-  int chunk_groups;  // that a chunk moves on by
+  ChunkBytes whole_chunk, last_chunk;  // the last of a panel
   int chunk_columns, chunk_bytes, scales_in_chunk, zeros_in_chunk;
   int input_stride, table_bytes;
   int inputs_at, sums_at, tables_at, rings_at;
-  int release;
 };
 
 struct StreamPlan {

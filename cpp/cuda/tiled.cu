@@ -28,20 +28,23 @@ class StageWeights {
   MOEKERN_DEVICE StageWeights(const Matrix& m, const Ring& ring, bool paired, int gain)
       : table_(m, ring.base + ring.shape.tables_at + warp() * ring.shape.table_bytes, gain) {
     const auto cell = [&](const View& view, int row) {
-      return row / kPanelRows * stage_cells<D>(m, view) + row % kPanelRows * (cell_bytes(view) / kPanelRows);
+      return row / kPanelRows * stage_cells<D>(m, view) +
+             row % kPanelRows * (cell_bytes(view) / kPanelRows);
     };
     for (int pair = 0; pair < 2; ++pair) {
       const int row = pair_row(paired, pair, lane_index() / 4);
-      codes_[pair] = Codes::lane_offset(row) + (D::kPacked ? row / kPanelRows * Stage<D>::kPanelBytes
-                                                           : 2 * pair * kRowRangeBytes + warp() * kAtomBytes);
-      stored_[pair] = (row / kPanelRows * kPanelRows * (Stage<D>::kColumns / D::kStep) + row % kPanelRows) * D::kDirectBytes;
+      codes_[pair] =
+          Codes::lane_offset(row) + (D::kPacked ? row / kPanelRows * Stage<D>::kPanelBytes
+                                                : 2 * pair * kRowRangeBytes + warp() * kAtomBytes);
+      stored_[pair] =
+          (row / kPanelRows * kPanelRows * (Stage<D>::kColumns / D::kStep) + row % kPanelRows) *
+          D::kDirectBytes;
     }
     const int filled = pair_row(paired, lane_index() / 8 % 2, lane_index() % 8);
     scales_ = cell(m.scales, filled), zeros_ = cell(m.zeros, filled);
   }
 
   MOEKERN_DEVICE void fetch(const Ring& ring) {
-    barrier_wait_watched(ring.full(), ring.parity);
     for (int pair = 0; pair < 2; ++pair) fragments_[pair].fetch(ring.codes() + codes_[pair]);
     table_.fill(ring.scales() + scales_, ring.zeros() + zeros_);
   }
@@ -51,7 +54,8 @@ class StageWeights {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       if (column % D::kStep == 0) {
-        current_[pair] = table_.at(8 * pair + lane_index() / 4, column, ring.scales() + stored_[pair]);
+        current_[pair] =
+            table_.at(8 * pair + lane_index() / 4, column, ring.scales() + stored_[pair]);
       }
       fragments_[pair].decode(a[pair], plane, current_[pair]);
     }
@@ -59,7 +63,6 @@ class StageWeights {
 
  private:
   using Codes = Fragments<D, Stage<D>::kColumns, kRowRangeBytes>;
-  
 
   MOEKERN_DEVICE static int warp() { return threadIdx.x / 32 - kProducerWarps; }
 
@@ -70,11 +73,13 @@ class StageWeights {
 };
 
 template <class D, int N>
-MOEKERN_DEVICE void multiply_stage_wgmma(Sums<D>& sums, StageWeights<D>& weights, const Ring& ring) {
+MOEKERN_DEVICE void multiply_stage_wgmma(Sums<D>& sums, StageWeights<D>& weights,
+                                         const Ring& ring) {
   // One batch of planes runs while the next is decoded. Narrow tiles need longer batches to cover
   // the latency, and have the registers for them.
-  constexpr int kPlanes = Stage<D>::kColumns / kPlaneColumns, kBatch = N <= 64 ? 4 : N <= 128 ? 2 : 1;
-  fence_async_proxy();  // cp.async wrote what wgmma reads
+  constexpr int kPlanes = Stage<D>::kColumns / kPlaneColumns, kBatch = N <= 64    ? 4
+                                                                       : N <= 128 ? 2
+                                                                                  : 1;
   const u32 tokens = warp_uniform((ring.codes() + Stage<D>::kCodeBytes) / 16);
 #pragma unroll
   for (int first = 0; first < kPlanes; first += kBatch) {
@@ -84,14 +89,16 @@ MOEKERN_DEVICE void multiply_stage_wgmma(Sums<D>& sums, StageWeights<D>& weights
     for (int i = 0; i < kBatch; ++i) {
       weights.decode(ring, a[i], first + i);
 #pragma unroll
-      for (int r = 0; r < 8; ++r) asm volatile("" : "+r"(a[i][r / 4][r % 4]));  // must not sink below the fence
+      for (int r = 0; r < 8; ++r)
+        asm volatile("" : "+r"(a[i][r / 4][r % 4]));  // must not sink below the fence
     }
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 2 * kBatch; ++i) {
       const int plane = first + i / 2, offset = plane / 4 * kAtomBytes + plane % 4 * 32;
-      Wgmma<N>::template run<D::kOperand>(sums[i % 2], a[i / 2][i % 2],
-                                          wgmma_descriptor(tokens + offset / 16, Stage<D>::kGroupBytes));
+      Wgmma<N>::template run<D::kOperand>(
+          sums[i % 2], a[i / 2][i % 2],
+          wgmma_descriptor(tokens + offset / 16, Stage<D>::kGroupBytes));
     }
     wgmma_commit();
   }
@@ -103,31 +110,39 @@ MOEKERN_DEVICE void multiply_stage_wgmma(Sums<D>& sums, StageWeights<D>& weights
 template <class D, int N>
 MOEKERN_DEVICE void multiply_stage_mma(Sums<D>& sums, StageWeights<D>& weights, const Ring& ring) {
   const int lane = lane_index();
-  const u32 tokens = ring.codes() + Stage<D>::kCodeBytes + lane / 16 * Stage<D>::kGroupBytes + swizzled(lane % 8, lane / 8 % 2);
+  const u32 tokens = ring.codes() + Stage<D>::kCodeBytes + lane / 16 * Stage<D>::kGroupBytes +
+                     swizzled(lane % 8, lane / 8 % 2);
 #pragma unroll
   for (int plane = 0; plane < Stage<D>::kColumns / kPlaneColumns; ++plane) {
     u32 a[2][4], b[4];
     weights.decode(ring, a, plane);
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
-      if (j % 2 == 0) load_matrices(b, (tokens ^ plane % 4 * 32) + plane / 4 * kAtomBytes + j * Stage<D>::kGroupBytes);
-      for (int pair = 0; pair < 2; ++pair) D::P::mma(sums[pair] + 4 * j, a[pair], b[j % 2 * 2], b[j % 2 * 2 + 1]);
+      if (j % 2 == 0)
+        load_matrices(
+            b, (tokens ^ plane % 4 * 32) + plane / 4 * kAtomBytes + j * Stage<D>::kGroupBytes);
+      for (int pair = 0; pair < 2; ++pair)
+        D::P::mma(sums[pair] + 4 * j, a[pair], b[j % 2 * 2], b[j % 2 * 2 + 1]);
     }
   }
   __syncwarp();
 }
 
 // Runs the K loop at the least width, from N up, that holds the tile.
-template <class D, int N, bool kWgmma = kHopper>
-MOEKERN_DEVICE void multiply(Sums<D>& sums, StageWeights<D>& weights, Ring& ring, int rows, int stages) {
-  if constexpr (kWgmma && N <= 16) {
-    if (rows <= N && N <= ring.shape.mma_up_to) return multiply<D, N, false>(sums, weights, ring, rows, stages);
+template <class D, int N>
+MOEKERN_DEVICE void multiply(Sums<D>& sums, StageWeights<D>& weights, Ring& ring, int rows,
+                             int stages) {
+  if constexpr (N < Stage<D>::kMaxTokens) {
+    if (rows > N)
+      return multiply<D, width_for(kHopper, D::kAllWidths, N + 1)>(sums, weights, ring, rows,
+                                                                   stages);
   }
-  if constexpr (kWgmma == kHopper && N < Stage<D>::kMaxTokens) {
-    if (rows > N) return multiply<D, width_for(kHopper, D::kAllWidths, N + 1)>(sums, weights, ring, rows, stages);
-  }
+  // A wgmma costs as much for 8 tokens as for 32, and mma.sync gives the same bits.
+  constexpr bool kWgmma = kHopper && N > 16;
 #pragma unroll 1
   do {
+    barrier_wait_watched(ring.full(), ring.parity);
+    if constexpr (kWgmma) fence_async_proxy();  // cp.async wrote what wgmma reads
     weights.fetch(ring);
     if constexpr (kWgmma) multiply_stage_wgmma<D, N>(sums, weights, ring);
     if constexpr (!kWgmma) multiply_stage_mma<D, N>(sums, weights, ring);
@@ -156,12 +171,11 @@ struct Quad {
   // Registers cannot be indexed, but a jump can pick them.
   template <int kCount>
   MOEKERN_DEVICE void pick(const float (&sums)[2][kCount], int index) {
-    switch (index) {
+    // clang-format off
 #define X(n) case n: if constexpr (8 * n < kCount) take(sums, n); break;
-      X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
+    switch (index) { X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) default: take(sums, 0); }
 #undef X
-      default: take(sums, 0);
-    }
+    // clang-format on
   }
 };
 
@@ -173,12 +187,13 @@ struct Destination {
 };
 
 template <class D>
-MOEKERN_DEVICE void store_bf16(const Sums<D>& sums, const Rows& output, const Destination& d) {
-  if (d.column >= output.stride / 2) return;
+MOEKERN_DEVICE void store_bf16(const Sums<D>& sums, const Rows& output, const Destination& d,
+                               int tile_rows) {
+  const int rows = 2 * d.column < output.stride ? d.rows : 0;
   u8* to = output.row(d.first_row) + 2 * d.column;
 #pragma unroll
   for (int index = 0; index < Stage<D>::kMaxTokens / 16; ++index) {
-    if (16 * index >= d.rows) break;
+    if (16 * index >= tile_rows) break;
     Quad quad;
     quad.take(sums, index);
 #pragma unroll
@@ -187,12 +202,13 @@ MOEKERN_DEVICE void store_bf16(const Sums<D>& sums, const Rows& output, const De
       uint2 packed = {Bf16Pairs::pack(value(0), value(1)), Bf16Pairs::pack(value(2), value(3))};
       asm volatile("" : "+r"(packed.x), "+r"(packed.y));  // keeps the arithmetic out of the branch
       const int token = 16 * index + Quad::token(t);
-      if (token < d.rows) *reinterpret_cast<uint2*>(to + u64(token) * u32(output.stride)) = packed;
+      if (token < rows) *reinterpret_cast<uint2*>(row_address(to, token, output.stride)) = packed;
     }
   }
 }
 
-MOEKERN_DEVICE void store_float32(const LayerCall& call, int fc, const Quad& quad, const Destination& d, int first_token) {
+MOEKERN_DEVICE void store_float32(const LayerCall& call, int fc, const Quad& quad,
+                                  const Destination& d, int first_token) {
   const Rows& output = call.projection(fc).output;
 #pragma unroll
   for (int t = 0; t < 4; ++t) {
@@ -200,12 +216,13 @@ MOEKERN_DEVICE void store_float32(const LayerCall& call, int fc, const Quad& qua
     if (token >= d.rows || d.column >= output.stride / 4) continue;
     const float scale = input_scale(call, fc, d.first_row + token);
     const auto value = [&](int row) { return d.finish[row](quad.value[row][t] * scale); };
-    output.row<float4>(d.first_row + token)[d.column / 4] = {value(0), value(1), value(2), value(3)};
+    output.row<float4>(d.first_row + token)[d.column / 4] = {value(0), value(1), value(2),
+                                                             value(3)};
   }
 }
 
-MOEKERN_DEVICE void store_activated(const LayerCall& call, const ActivationValues& values, Quad& quad,
-                                    const Destination& d, int first_token) {
+MOEKERN_DEVICE void store_activated(const LayerCall& call, const ActivationValues& values,
+                                    Quad& quad, const Destination& d, int first_token) {
   const Activation& activation = call.activation;
   const bool interleaved = activation.gate_layout == GateLayout::Interleaved;
   float gate[8], up[8];
@@ -226,7 +243,7 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, const ActivationValue
       u32 packed = Bf16Pairs::pack(gate[t], gate[4 + t]);
       asm volatile("" : "+r"(packed));
       if (first_token + Quad::token(t) < d.rows && column < call.inner()) {
-        *reinterpret_cast<u32*>(to + u64(Quad::token(t)) * u32(call.fc2.input.stride)) = packed;
+        *reinterpret_cast<u32*>(row_address(to, Quad::token(t), call.fc2.input.stride)) = packed;
       }
       gate[t] = up[t], gate[4 + t] = up[4 + t];
     }
@@ -236,17 +253,21 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, const ActivationValue
 template <class D>
 MOEKERN_DEVICE void store_results(const LayerCall& call, const Job& job, const Sums<D>& sums) {
   const int g = lane_index() / 4, first_token = lane_index() % 4 * 2;
-  Destination d{{}, job.first_row + first_token, job.rows - first_token, job.slice * kSliceRows + pair_row(false, 0, g)};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  Destination d{{},
+                job.first_row + first_token,
+                job.rows - first_token,
+                job.slice * kSliceRows + pair_row(false, 0, g)};
+  finish_rows<D>(d.finish, call, job.fc, job.expert, job.gain, [&](int i) {
     const int row = pair_row(is_paired(call, job.fc), i / 2, g) + i % 2;
-    d.finish[i] = finish_of<D>(call, job.fc, job.expert, box_row(call, job.fc, job.slice, row / kBoxRows) + row % kBoxRows, job.gain);
-  }
+    return box_row(call, job.fc, job.slice, row / kBoxRows) + row % kBoxRows;
+  });
   constexpr bool kBf16 = D::kOperand == Element::BF16;
-  if (kBf16 && job.fc == kFc2 && call.fc2.output.type == Element::BF16) return store_bf16<D>(sums, call.fc2.output, d);
+  if (kBf16 && job.fc == kFc2 && call.fc2.output.type == Element::BF16)
+    return store_bf16<D>(sums, call.fc2.output, d, job.rows);
 
   const bool activated = kBf16 && job.fc == kFc1 && call.fused_activation;
-  const ActivationValues values = activated ? call.activation.values(job.expert) : ActivationValues{};
+  const ActivationValues values =
+      activated ? call.activation.values(job.expert) : ActivationValues{};
 #pragma unroll 1
   for (int index = 0; 16 * index < job.rows; ++index) {
     Quad quad;
@@ -265,8 +286,9 @@ MOEKERN_DEVICE void consume(const LayerCall& call, const Control& control, Ring 
     barrier_wait_watched(ring.full(), ring.parity);
     // In uniform registers, the job costs the K loop none of its own.
     const Job& posted = control.job[ring.stage];
-    const Job job{warp_uniform(posted.fc),    warp_uniform(posted.expert), warp_uniform(posted.first_row),
-                  warp_uniform(posted.rows),  warp_uniform(posted.slice),  warp_uniform(posted.gain),
+    const Job job{warp_uniform(posted.fc),        warp_uniform(posted.expert),
+                  warp_uniform(posted.first_row), warp_uniform(posted.rows),
+                  warp_uniform(posted.slice),     warp_uniform(posted.gain),
                   warp_uniform(posted.signal)};
     if (job.fc == kExit) {
       if (lane_index() == 0) barrier_arrive(ring.empty());
@@ -275,15 +297,19 @@ MOEKERN_DEVICE void consume(const LayerCall& call, const Control& control, Ring 
     const Matrix& m = call.projection(job.fc).weights;
     StageWeights<D> weights(m, ring, is_paired(call, job.fc), job.gain);
     Sums<D> sums = {};  // all of it: an undefined tail would stay live across the loop and spill
-    multiply<D, width_for(kHopper, D::kAllWidths, 1)>(sums, weights, ring, job.rows, ceil_div(m.columns, Stage<D>::kColumns));
+    multiply<D, width_for(kHopper, D::kAllWidths, 1)>(sums, weights, ring, job.rows,
+                                                      ceil_div(m.columns, Stage<D>::kColumns));
     store_results<D>(call, job, sums);
     __syncwarp();
     if (job.signal && lane_index() == 0) counter_signal(call.sorting.counters + job.signal);
+    __syncwarp();  // or ptxas takes the whole loop for divergent, and gives it no uniform registers
   }
 }
 
 template <class D>
-__global__ __launch_bounds__(kTiledThreads, 1) void kernel(const __grid_constant__ LayerCall call, const __grid_constant__ TiledShape shape) {
+__global__ __launch_bounds__(kTiledThreads,
+                             1) void kernel(const __grid_constant__ LayerCall call,
+                                            const __grid_constant__ TiledShape shape) {
   extern __shared__ __align__(1024) u8 shared[];
   Control& control = *reinterpret_cast<Control*>(shared);
   const Ring ring{shape, u32(warp_uniform(shared_address(shared)))};
@@ -318,6 +344,8 @@ const void* kernel_at(int decoder, std::integer_sequence<int, kIndex...>) {
 
 }  // namespace
 
-const void* tiled_kernel(int decoder) { return kernel_at(decoder, std::make_integer_sequence<int, kDecoderCount>{}); }
+const void* tiled_kernel(int decoder) {
+  return kernel_at(decoder, std::make_integer_sequence<int, kDecoderCount>{});
+}
 
 }  // namespace moekern::cuda::MOEKERN_ARCH

@@ -11,10 +11,13 @@ namespace moekern::cuda {
 
 // A block multiplies 256 rows of weights, as two boxes: gate and up, or adjacent rows.
 constexpr int kBoxPanels = 8, kBoxRows = kBoxPanels * kPanelRows, kSliceRows = 2 * kBoxRows;
-constexpr int kProducerWarps = 4, kConsumerWarps = 8, kTiledThreads = 32 * (kProducerWarps + kConsumerWarps);
+constexpr int kProducerWarps = 4, kConsumerWarps = 8,
+              kTiledThreads = 32 * (kProducerWarps + kConsumerWarps);
 constexpr int kMaxStages = 10, kControlBytes = 1024;
 
-MOEKERN_INLINE constexpr int stage_columns(Element element) { return bits_of(element) == 16 ? 64 : 128; }
+MOEKERN_INLINE constexpr int stage_columns(Element element) {
+  return bits_of(element) == 16 ? 64 : 128;
+}
 MOEKERN_INLINE constexpr int stage_code_bytes(Element element) {
   return 2 * kBoxPanels * panel_bytes(element, stage_columns(element));
 }
@@ -23,7 +26,7 @@ MOEKERN_INLINE constexpr int stage_code_bytes(Element element) {
 MOEKERN_INLINE constexpr bool has_width(bool hopper, bool all_widths, int width) {
   if (!hopper) return width == 16 || width == 32 || width == 64;
   if (all_widths) return width <= 144 && width % (width <= 48 ? 8 : 16) == 0;
-  return width <= 128 && width % (width <= 48 ? 16 : 32) == 0;
+  return width == 8 || (width <= 128 && width % (width <= 48 ? 16 : 32) == 0);
 }
 // The least width that holds `tokens`, or the greatest of all.
 MOEKERN_INLINE constexpr int width_for(bool hopper, bool all_widths, int tokens) {
@@ -45,7 +48,6 @@ struct TiledShape {
   int slices[2];  // of kSliceRows rows each
   int span;       // FC2's slices per queue item, so that a short K pays for its trip to the queue
   bool read_once;
-  int mma_up_to;
   // Shared memory: control, each stage's codes and tokens, each stage's scales and zeros, tables.
   int stages, stage_bytes;
   int scales_at, scale_stage_bytes, zeros_in_stage;
@@ -59,6 +61,7 @@ MOEKERN_INLINE bool is_paired(const LayerCall& call, int fc) {
 // The most rows that a tile may have.
 int tile_limit(const LayerCall& call, int fc, const Device& device);
 
-TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limit, const Device& device);
+TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limit,
+                      const Device& device);
 
 }  // namespace moekern::cuda

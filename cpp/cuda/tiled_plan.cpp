@@ -1,15 +1,13 @@
 #include <cudaTypedefs.h>
 
-#include <cstdlib>
-
 #include "cuda/tiled.h"
 
 namespace moekern::cuda {
 namespace {
 
-int tune(const char* name, int value) { const char* s = getenv(name); return s && *s ? atoi(s) : value; }
-
-const DecoderKind& decoder_of(const Projection& p) { return kDecoders[find_decoder(p.weights, p.input.type)]; }
+const DecoderKind& decoder_of(const Projection& p) {
+  return kDecoders[find_decoder(p.weights, p.input.type)];
+}
 
 int stage_groups(const Matrix& m) { return group_count(stage_columns(m.element()), m.group_shift); }
 
@@ -21,7 +19,8 @@ void lay_out_shared(TiledShape& s, const LayerCall& call, int limit, const Devic
     const int cells = 2 * kBoxPanels * stage_groups(m);
     scale_bytes = greater(scale_bytes, cells * cell_bytes(m.scales));
     zero_bytes = greater(zero_bytes, cells * cell_bytes(m.zeros));
-    s.table_bytes = greater(s.table_bytes, stage_groups(m) * kPanelRows * decoder_of(p).entry_bytes());
+    s.table_bytes =
+        greater(s.table_bytes, stage_groups(m) * kPanelRows * decoder_of(p).entry_bytes());
     s.stage_bytes = stage_code_bytes(m.element()) + limit * 2 * stage_columns(m.element());
   }
   s.zeros_in_stage = scale_bytes, s.scale_stage_bytes = scale_bytes + zero_bytes;
@@ -32,26 +31,31 @@ void lay_out_shared(TiledShape& s, const LayerCall& call, int limit, const Devic
   s.shared_bytes = s.tables_at + kConsumerWarps * s.table_bytes;
 }
 
-// A box is `bytes` of each of `rows` rows that are `row_step` apart. What lies outside reads as zero.
-CUtensorMap tensor_map(const View& view, int experts, int total_rows, i64 row_bytes, int bytes, int rows,
-                       int row_step, CUtensorMapSwizzle swizzle) {
-  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+// A box is `bytes` of each of `rows` rows that are `row_step` apart. What lies outside reads as
+// zero.
+CUtensorMap tensor_map(const View& view, int experts, int total_rows, i64 row_bytes, int bytes,
+                       int rows, int row_step, CUtensorMapSwizzle swizzle) {
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   constexpr int kUnit = sizeof(u64);
-  const cuuint64_t sizes[] = {cuuint64_t(row_bytes / kUnit), cuuint64_t(total_rows), cuuint64_t(experts)};
+  const cuuint64_t sizes[] = {cuuint64_t(row_bytes / kUnit), cuuint64_t(total_rows),
+                              cuuint64_t(experts)};
   const cuuint64_t strides[] = {cuuint64_t(view.stride[1]), cuuint64_t(view.stride[0])};
   const cuuint32_t box[] = {cuuint32_t(bytes / kUnit), cuuint32_t(rows * row_step), 1};
   const cuuint32_t steps[] = {1, cuuint32_t(row_step), 1};
   CUtensorMap map;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, view.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle, CUtensorMapL2promotion(tune("PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_128B)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, view.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(cudaError_t(result), "cuTensorMapEncodeTiled");
   return map;
 }
 
 TensorMaps tensor_maps(const Matrix& m, bool paired) {
   const auto in_panels = [&](const View& view, int bytes) {
-    return tensor_map(view, m.experts, m.panels(), view.stride[1], bytes, kBoxPanels, 1, CU_TENSOR_MAP_SWIZZLE_NONE);
+    return tensor_map(view, m.experts, m.panels(), view.stride[1], bytes, kBoxPanels, 1,
+                      CU_TENSOR_MAP_SWIZZLE_NONE);
   };
   TensorMaps maps{};
   if (is_packed(m.element())) {
@@ -59,8 +63,8 @@ TensorMaps tensor_maps(const Matrix& m, bool paired) {
   } else {
     // A thread multiplies two or four adjacent rows. Boxes that skip rows deal them to separate
     // atoms, from which ldmatrix reads without bank conflicts.
-    maps.codes = tensor_map(m.codes, m.experts, m.rows, m.columns * m.codes.stride[2], 128, kSliceRows / 4,
-                            paired ? 2 : 4, CU_TENSOR_MAP_SWIZZLE_128B);
+    maps.codes = tensor_map(m.codes, m.experts, m.rows, m.columns * m.codes.stride[2], 128,
+                            kSliceRows / 4, paired ? 2 : 4, CU_TENSOR_MAP_SWIZZLE_128B);
   }
   if (m.scales) maps.scales = in_panels(m.scales, stage_groups(m) * cell_bytes(m.scales));
   if (m.zeros) maps.zeros = in_panels(m.zeros, stage_groups(m) * cell_bytes(m.zeros));
@@ -73,7 +77,7 @@ int tile_limit(const LayerCall& call, int fc, const Device& device) {
   const bool all_widths = decoder_of(call.projection(fc)).all_widths;
   // Twice the mean covers most experts in one tile, and narrow tiles leave room for more stages.
   const int mean = ceil_div(call.routes(), call.experts());
-  int wanted = lesser(tune("MEAN", 2) * mean, call.tokens);
+  const int wanted = lesser(2 * mean, call.tokens);
   int limit = width_for(device.hopper, all_widths, round_up(wanted, kSmallestTileLimit));
   for (; limit > kSmallestTileLimit; limit -= kSmallestTileLimit) {
     TiledShape s{{}, fc, fc};
@@ -83,16 +87,18 @@ int tile_limit(const LayerCall& call, int fc, const Device& device) {
   return limit;
 }
 
-TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limit, const Device& device) {
+TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limit,
+                      const Device& device) {
   TiledShape s{{}, first_fc, last_fc};
   for (int fc = first_fc; fc <= last_fc; ++fc) {
     const Matrix& m = call.projection(fc).weights;
     s.slices[fc] = ceil_div(m.rows, kSliceRows);
     if (device.hopper) s.maps[fc] = tensor_maps(m, is_paired(call, fc));
   }
-  s.mma_up_to = tune("MMA", 16);
-  s.span = tune("SPAN", call.inner() <= 256 ? 2 : 1);
-  s.read_once = tune("ONCE", call.routes() <= 2 * limit * call.experts());
+  s.span = call.inner() <= 256 ? 2 : 1;
+  // Row-major weights come half a fetch at a time, and the other half must stay in L2.
+  s.read_once = is_packed(call.projection(first_fc).weights.element()) &&
+                call.routes() <= 2 * limit * call.experts();
   // Where two projections have different tile limits, the lesser may not be a width of this one.
   const bool all_widths = decoder_of(call.projection(first_fc)).all_widths;
   lay_out_shared(s, call, width_for(device.hopper, all_widths, limit), device);

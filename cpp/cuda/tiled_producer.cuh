@@ -13,9 +13,11 @@ constexpr int kRowRangeBytes = kSliceRows / 4 * kAtomRowBytes;
 
 template <class D>
 struct Stage {
-  static constexpr int kColumns = stage_columns(D::kElement), kCodeBytes = stage_code_bytes(D::kElement);
+  static constexpr int kColumns = stage_columns(D::kElement),
+                       kCodeBytes = stage_code_bytes(D::kElement);
   static constexpr int kPanelBytes = panel_bytes(D::kElement, kColumns);
-  static constexpr int kGroupBytes = 8 * 2 * kColumns;  // of eight tokens: an atom for every 64 columns
+  static constexpr int kGroupBytes =
+      8 * 2 * kColumns;  // of eight tokens: an atom for every 64 columns
   static constexpr int kMaxTokens = width_for(kHopper, D::kAllWidths, 256);
 };
 
@@ -40,7 +42,9 @@ struct Ring {
   MOEKERN_DEVICE u32 full() const { return base + offsetof(Control, full) + 8 * stage; }
   MOEKERN_DEVICE u32 empty() const { return base + offsetof(Control, empty) + 8 * stage; }
   MOEKERN_DEVICE u32 codes() const { return base + kControlBytes + stage * shape.stage_bytes; }
-  MOEKERN_DEVICE u32 scales() const { return base + shape.scales_at + stage * shape.scale_stage_bytes; }
+  MOEKERN_DEVICE u32 scales() const {
+    return base + shape.scales_at + stage * shape.scale_stage_bytes;
+  }
   MOEKERN_DEVICE u32 zeros() const { return scales() + shape.zeros_in_stage; }
   MOEKERN_DEVICE void advance() {
     if (++stage == shape.stages) stage = 0, parity ^= 1;
@@ -57,7 +61,8 @@ MOEKERN_DEVICE int stage_cells(const Matrix& m, const View& view) {
 MOEKERN_DEVICE int box_row(const LayerCall& call, int fc, int slice, int box) {
   if (!is_paired(call, fc)) return slice * kSliceRows + box * kBoxRows;
   const int column = slice * kBoxRows;
-  return box ? call.activation.up_row(column, call.inner()) : call.activation.gate_row(column, call.inner());
+  return box ? call.activation.up_row(column, call.inner())
+             : call.activation.gate_row(column, call.inner());
 }
 
 // One warp's part in fetching the weights of a slice. Warps 0 and 1 take a box of packed codes
@@ -65,8 +70,13 @@ MOEKERN_DEVICE int box_row(const LayerCall& call, int fc, int slice, int box) {
 template <class D>
 class WeightLoader {
  public:
-  MOEKERN_DEVICE WeightLoader(const LayerCall& call, const TiledShape& shape, int fc, int expert, int slice, u64 policy)
-      : m_(call.projection(fc).weights), maps_(shape.maps[fc]), policy_(policy), warp_(warp_index()), expert_(expert) {
+  MOEKERN_DEVICE WeightLoader(const LayerCall& call, const TiledShape& shape, int fc, int expert,
+                              int slice, u64 policy)
+      : m_(call.projection(fc).weights),
+        maps_(shape.maps[fc]),
+        policy_(policy),
+        warp_(warp_index()),
+        expert_(expert) {
     const bool paired = is_paired(call, fc);
     panel_ = box_row(call, fc, slice, warp_ % 2) / kPanelRows;
     row_ = paired ? box_row(call, fc, slice, warp_ / 2) + warp_ % 2 : slice * kSliceRows + warp_;
@@ -75,29 +85,37 @@ class WeightLoader {
 
   // The caller has posted any job, which this warp's arrival publishes.
   MOEKERN_DEVICE void fetch(const Ring& ring, int column) const {
-    const bool takes_codes = !D::kPacked || warp_ < 2, takes_scales = D::kScaling != Scaling::None && warp_ >= 2;
-    const int scale_bytes = stage_cells<D>(m_, m_.scales), zero_bytes = D::kAffine ? stage_cells<D>(m_, m_.zeros) : 0;
+    const bool takes_codes = !D::kPacked || warp_ < 2,
+               takes_scales = D::kScaling != Scaling::None && warp_ >= 2;
+    const int scale_bytes = stage_cells<D>(m_, m_.scales),
+              zero_bytes = D::kAffine ? stage_cells<D>(m_, m_.zeros) : 0;
     const bool leader = elect_one();
     if constexpr (kHopper) {
       if (!leader) return;
-      barrier_arrive_expecting(ring.full(), takes_codes * Stage<D>::kCodeBytes / (D::kPacked ? 2 : 4) +
-                                                takes_scales * kBoxPanels * (scale_bytes + zero_bytes));
+      barrier_arrive_expecting(ring.full(),
+                               takes_codes * Stage<D>::kCodeBytes / (D::kPacked ? 2 : 4) +
+                                   takes_scales * kBoxPanels * (scale_bytes + zero_bytes));
     } else if (leader) {
       barrier_arrive(ring.full());
     }
     if constexpr (!D::kPacked) {
       copy_range(ring, column * D::kBits / 8);
     } else if (takes_codes) {
-      copy_panels(ring, ring.codes(), m_.codes, maps_.codes, panel_bytes(D::kElement, column), Stage<D>::kPanelBytes);
+      copy_panels(ring, ring.codes(), m_.codes, maps_.codes, panel_bytes(D::kElement, column),
+                  Stage<D>::kPanelBytes);
     }
     if (!takes_scales) return;
     const int group = column >> m_.group_shift;
-    copy_panels(ring, ring.scales(), m_.scales, maps_.scales, group * cell_bytes(m_.scales), scale_bytes);
-    if (zero_bytes) copy_panels(ring, ring.zeros(), m_.zeros, maps_.zeros, group * cell_bytes(m_.zeros), zero_bytes);
+    copy_panels(ring, ring.scales(), m_.scales, maps_.scales, group * cell_bytes(m_.scales),
+                scale_bytes);
+    if (zero_bytes)
+      copy_panels(ring, ring.zeros(), m_.zeros, maps_.zeros, group * cell_bytes(m_.zeros),
+                  zero_bytes);
   }
 
  private:
-  MOEKERN_DEVICE void copy_panels(const Ring& ring, u32 to, const View& view, const CUtensorMap& map, int first_byte, int bytes) const {
+  MOEKERN_DEVICE void copy_panels(const Ring& ring, u32 to, const View& view,
+                                  const CUtensorMap& map, int first_byte, int bytes) const {
     to += warp_ % 2 * kBoxPanels * bytes;
     if constexpr (kHopper) {
       copy_box(to, &map, first_byte / 8, panel_, expert_, ring.full(), policy_);
@@ -105,7 +123,8 @@ class WeightLoader {
 #pragma unroll 4
       for (u32 i = 16 * lane_index(); i < kBoxPanels * bytes; i += 512) {
         const int panel = panel_ + i / bytes, byte = first_byte + i % bytes;
-        copy_async(to + i, view.at(expert_, panel) + byte, panel < m_.panels() && byte < view.stride[1]);
+        copy_async(to + i, view.at(expert_, panel) + byte,
+                   panel < m_.panels() && byte < view.stride[1]);
       }
     }
   }
@@ -135,31 +154,32 @@ class WeightLoader {
 template <class D>
 class TokenLoader {
  public:
-  MOEKERN_DEVICE TokenLoader(const LayerCall& call, int fc, const Tile& tile) : input_(call.projection(fc).input) {
-    const int row = threadIdx.x / kPieces;
-    columns_ = call.projection(fc).weights.columns;
-    passes_ = ceil_div(tile.rows - row, kPassTokens);
+  // The last pass repeats the tile's last row, so that every thread takes the same branches.
+  MOEKERN_DEVICE TokenLoader(const LayerCall& call, int fc, const Tile& tile)
+      : passes_(ceil_div(tile.rows, kPassTokens)) {
+    const Projection& p = call.projection(fc);
+    const u32 row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
+    from_ = p.input.data + 16 * piece, stride_ = p.input.stride,
+    columns_ = p.weights.columns - 8 * piece;
+    to_ = Stage<D>::kCodeBytes + row / 8 * Stage<D>::kGroupBytes + piece / 8 * kAtomBytes +
+          swizzled(row % 8, piece % 8);
     const bool by_token = fc == kFc1 && !call.input_per_row();
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      const int sorted = tile.first_row + row + i * kPassTokens;
+      const int sorted = tile.first_row + min(row + i * kPassTokens, tile.rows - 1);
       source_[i] = by_token && i < passes_ ? __ldcg(call.sorting.token_of_row + sorted) : sorted;
     }
   }
 
-  // Rows past the tile's keep stale data, which reaches only sums that are never stored.
-  MOEKERN_DEVICE void fetch(const Ring& ring, int column) {
-    const int row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
-    const u32 to = ring.codes() + Stage<D>::kCodeBytes + row / 8 * Stage<D>::kGroupBytes + piece / 8 * kAtomBytes +
-                   swizzled(row % 8, piece % 8);
-    column += 8 * piece;
-    const u8* from = input_.data + 2 * column;
-    asm volatile("" : "+r"(passes_));  // hoisting all the comparisons costs more than redoing them
+  // Rows past those keep stale data, which reaches only sums that are never stored.
+  MOEKERN_DEVICE void fetch(const Ring& ring, int column) const {
+    const u32 to = ring.codes() + to_;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (i % 2 == 0 && i >= passes_) break;
-      const u8* source = from + u64(source_[i]) * u32(input_.stride);
-      if (i < passes_) copy_async(to + i * kPassTokens / 8 * Stage<D>::kGroupBytes, source, column < columns_);
+      const u8* source = row_address(from_ + 2 * column, source_[i], stride_);
+      if (i < passes_)
+        copy_async(to + i * kPassTokens / 8 * Stage<D>::kGroupBytes, source, column < columns_);
     }
     barrier_arrive_after_copies(ring.full());
   }
@@ -168,9 +188,9 @@ class TokenLoader {
   static constexpr int kPieces = Stage<D>::kColumns / 8, kPassTokens = kProducerThreads / kPieces;
   static constexpr int kPasses = Stage<D>::kMaxTokens / kPassTokens;
 
-  const Rows& input_;
-  int columns_, passes_;
-  u32 source_[kPasses];
+  const u8* from_;
+  int passes_, columns_;
+  u32 to_, stride_, source_[kPasses];
 };
 
 // Adjacent slices of one projection for one tile.
@@ -203,15 +223,17 @@ struct ItemQueue {
 };
 
 template <class D>
-MOEKERN_DEVICE void load_item(const LayerCall& call, Control& control, Ring& ring, const Item& item, u64 policy) {
+MOEKERN_DEVICE void load_item(const LayerCall& call, Control& control, Ring& ring, const Item& item,
+                              u64 policy) {
   const TiledShape& shape = ring.shape;
   const Matrix& m = call.projection(item.fc).weights;
   const int4 stored = __ldcg(reinterpret_cast<const int4*>(call.sorting.tiles + item.tile));
-  const Tile tile{warp_uniform(stored.x), stored.y, stored.z};
-  const int gain = D::gain(m, tile.expert), progress = kTileProgress + item.tile;
+  const Tile tile{warp_uniform(stored.x), stored.y, warp_uniform(stored.z)};
+  const int gain = D::gain(D::bound(m, tile.expert)), progress = kTileProgress + item.tile;
   const bool both = shape.first_fc != shape.last_fc;
-  TokenLoader<D> tokens(call, item.fc, tile);
-  if (both && item.fc == kFc2) counter_wait(call.sorting.counters + progress, kConsumerWarps * shape.slices[kFc1]);
+  const TokenLoader<D> tokens(call, item.fc, tile);
+  if (both && item.fc == kFc2)
+    counter_wait(call.sorting.counters + progress, kConsumerWarps * shape.slices[kFc1]);
 
 #pragma unroll 1
   for (int slice = item.slice; slice < item.slice + item.slices; ++slice) {
@@ -221,7 +243,8 @@ MOEKERN_DEVICE void load_item(const LayerCall& call, Control& control, Ring& rin
       barrier_wait(ring.empty(), ring.parity ^ 1);
       if (column == 0 && threadIdx.x == 0) {
         const int signal = both && item.fc == kFc1 ? progress : 0;
-        control.job[ring.stage] = {item.fc, tile.expert, tile.first_row, tile.rows, slice, gain, signal};
+        control.job[ring.stage] = {item.fc, tile.expert, tile.first_row, tile.rows,
+                                   slice,   gain,        signal};
       }
       __syncwarp();
       weights.fetch(ring, column);

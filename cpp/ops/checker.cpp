@@ -76,9 +76,11 @@ View Checker::floats(Text name, const DLTensor* tensor, Axes axes, Text why) {
 
 View Checker::exactly(DLDataType type, Text name, const DLTensor* tensor, Axes axes, Text why) {
   const DLDataType dtype = required(name, tensor).dtype;
-  TVM_FFI_CHECK(dtype == type, TypeError) << op() << name << " must be " << type << ", got " << dtype;
+  TVM_FFI_CHECK(dtype == type, TypeError)
+      << op() << name << " must be " << type << ", got " << dtype;
   const bool is_float = type.code == kDLFloat || type.code == kDLBfloat;
-  return is_float ? floats(name, tensor, axes, why) : admit(name, *tensor, Element::Int8, axes, why);
+  return is_float ? floats(name, tensor, axes, why)
+                  : admit(name, *tensor, Element::Int8, axes, why);
 }
 
 View Checker::bytes(Element element, Text name, const DLTensor* tensor, Axes axes, Text why) {
@@ -95,8 +97,8 @@ void Checker::shape(Text name, const int64_t* sizes, int rank, Axes axes, Text w
                                [](const Axis& axis, i64 size) {
                                  return size >= 0 && (axis.size == kAnySize || axis.size == size);
                                });
-  TVM_FFI_CHECK(fits, ValueError)
-      << op() << name << " must be " << axes << why << ", got " << Sizes{sizes, rank};
+  TVM_FFI_CHECK(fits, ValueError) << op() << name << " must be " << axes << why << ", got "
+                                  << Sizes{sizes, rank};
 }
 
 void Checker::range(Text name, i64 value, i64 least, i64 most) const {
@@ -114,9 +116,9 @@ void Checker::conforms(Text name, const DLTensor* tensor, const TensorSpec& spec
   const DLTensor& t = required(name, tensor);
   const bool fits = t.dtype == spec.dtype &&
                     std::equal(spec.shape.begin(), spec.shape.end(), t.shape, t.shape + t.ndim);
-  TVM_FFI_CHECK(fits, ValueError)
-      << op() << name << " must be " << spec.dtype << Sizes{spec.shape.data(), int(spec.shape.size())}
-      << ", got " << t.dtype << Sizes{t.shape, t.ndim};
+  TVM_FFI_CHECK(fits, ValueError) << op() << name << " must be " << spec.dtype
+                                  << Sizes{spec.shape.data(), int(spec.shape.size())} << ", got "
+                                  << t.dtype << Sizes{t.shape, t.ndim};
 }
 
 void Checker::contiguous(int cuda_alignment) const {
@@ -129,7 +131,8 @@ void Checker::contiguous(int cuda_alignment) const {
     is_contiguous &= strides[i] == compact;
   }
   TVM_FFI_CHECK(is_contiguous || compact == 0, ValueError)
-      << op() << last.name << " must be contiguous, got strides " << Sizes{tensor.strides, tensor.ndim};
+      << op() << last.name << " must be contiguous, got strides "
+      << Sizes{tensor.strides, tensor.ndim};
   const bool aligned = !on_cuda() || last.begin % cuda_alignment == 0;
   TVM_FFI_CHECK(aligned, ValueError)
       << op() << last.name << " must be aligned to " << cuda_alignment << " bytes";
@@ -150,8 +153,9 @@ void Checker::written() {
       if (inner) reach += std::abs(strides[j]) * (tensor.shape[j] - 1);
     }
     const bool distinct = tensor.shape[i] == 1 || std::abs(strides[i]) > reach;
-    TVM_FFI_CHECK(distinct, ValueError) << op() << last.name << " must not overlap itself, got strides "
-                                        << Sizes{tensor.strides, tensor.ndim};
+    TVM_FFI_CHECK(distinct, ValueError)
+        << op() << last.name << " must not overlap itself, got strides "
+        << Sizes{tensor.strides, tensor.ndim};
   }
   for (int i = 0; i < count_ - 1; ++i) check_apart(last, seen_[i]);
 }
@@ -170,7 +174,8 @@ View Checker::admit(Text name, const DLTensor& tensor, Element element, Axes axe
   const bool has_data = tensor.data || empty || use_ == kDescribe;
   TVM_FFI_CHECK(has_data, ValueError) << op() << name << " has no data";
 
-  View view{tensor.data ? static_cast<u8*>(tensor.data) + tensor.byte_offset : no_data, {}, element};
+  View view{
+      tensor.data ? static_cast<u8*>(tensor.data) + tensor.byte_offset : no_data, {}, element};
   const uintptr_t address = reinterpret_cast<uintptr_t>(view.data), bytes = tensor.dtype.bits / 8;
   TVM_FFI_CHECK(address % bytes == 0, ValueError)
       << op() << name << " must be aligned to the " << bytes << " bytes of its elements";
@@ -193,8 +198,9 @@ void Checker::check_device(Text name, DLDevice device) {
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
   if (device.device_type == kDLCUDAHost || device.device_type == kDLCPU) device = {kDLCPU, 0};
   const bool supported = device.device_type == kDLCPU || device.device_type == kDLCUDA;
-  TVM_FFI_CHECK(supported, ValueError) << op() << name << " must be on the CPU or a CUDA device, got "
-                                       << "DLPack device type " << int(device.device_type);
+  TVM_FFI_CHECK(supported, ValueError)
+      << op() << name << " must be on the CPU or a CUDA device, got "
+      << "DLPack device type " << int(device.device_type);
   if (count_ == 0) device_ = device;
   const bool same_device =
       device.device_type == device_.device_type && device.device_id == device_.device_id;

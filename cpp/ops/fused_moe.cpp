@@ -61,9 +61,11 @@ LayerCall check_experts(Checker& check, const Experts& e) {
 }
 
 void check_rounding(const Checker& check, Format format, bool quantized_x, LayerCall& call) {
-  const bool rounds_activations = std::count(std::begin(kActivationFormats), std::end(kActivationFormats), format);
+  const bool rounds_activations =
+      std::count(std::begin(kActivationFormats), std::end(kActivationFormats), format);
   TVM_FFI_CHECK(rounds_activations, ValueError)
-      << check.op() << R"(activation_quant must be "int8", "fp8", "mxfp8", "mxfp4" or "nvfp4", got )"
+      << check.op()
+      << R"(activation_quant must be "int8", "fp8", "mxfp8", "mxfp4" or "nvfp4", got )"
       << name_of(format);
   call.fc1.rounding = {quantized_x ? Format::Plain : format};
   call.fc2.rounding = {format};
@@ -71,13 +73,15 @@ void check_rounding(const Checker& check, Format format, bool quantized_x, Layer
   for (Projection* p : {&call.fc1, &call.fc2}) {
     // A static scale describes a rounding: without one it has nothing to say.
     if (!p->rounding) p->input_scale = {};
-    if (is_mx) check.absent("a static input scale", p->input_scale.data, {"with ", name_of(format)});
+    if (is_mx)
+      check.absent("a static input scale", p->input_scale.data, {"with ", name_of(format)});
   }
 }
 
 void choose_types(LayerCall& call, bool cuda) {
   for (Projection* p : {&call.fc1, &call.fc2}) {
-    p->input.type = operand_type(cuda, p->weights, p == &call.fc1 ? call.x.type : call.out.type, p->rounding);
+    p->input.type =
+        operand_type(cuda, p->weights, p == &call.fc1 ? call.x.type : call.out.type, p->rounding);
   }
   // An expert's output may exceed fp16's range even when the weighted sum does not.
   call.fc2.output.type = call.out.type == Element::BF16 ? Element::BF16 : Element::F32;
@@ -154,13 +158,15 @@ void fused_moe(const Batch& batch, const Experts& experts, const DLTensor& out,
                const DLTensor& memory, Stream stream) {
   Checker check("fused_moe", Checker::kRun);
   auto [call, tokens, workspace, quantized_x] = plan_layer(check, batch, experts);
-  call.out = check.exactly(storage_type(call.out.type), "out", &out, {{"T", tokens}, {"H", call.hidden()}});
+  call.out = check.exactly(storage_type(call.out.type), "out", &out,
+                           {{"T", tokens}, {"H", call.hidden()}});
   check.written();
   u8* scratch = check.exactly(kUint8, "workspace", &memory, {{"bytes"}}).data;
   check.contiguous();
   check.written();
   TVM_FFI_CHECK(memory.shape[0] >= workspace.bytes(), ValueError)
-      << check.op() << "workspace must hold " << workspace.bytes() << " bytes, got " << memory.shape[0];
+      << check.op() << "workspace must hold " << workspace.bytes() << " bytes, got "
+      << memory.shape[0];
   workspace.assign(call, scratch);
 
   for (i64 left = tokens; left > 0; left -= call.tokens) {
@@ -175,7 +181,8 @@ void fused_moe(const Batch& batch, const Experts& experts, const DLTensor& out,
     } else {
       check.run(call, stream);
     }
-    for (View* view : {&call.topk_weights, &call.topk_indices, &call.out}) view->data = view->at(call.tokens);
+    for (View* view : {&call.topk_weights, &call.topk_indices, &call.out})
+      view->data = view->at(call.tokens);
     if (!quantized_x.codes) call.x.data = call.x.at(call.tokens);
   }
 }

@@ -5,7 +5,9 @@ namespace moekern {
 namespace {
 
 Grid grid_of(const TensorSpec& spec) {
-  const auto size = [&](size_t axis) { return axis < spec.shape.size() ? int(spec.shape[axis]) : 1; };
+  const auto size = [&](size_t axis) {
+    return axis < spec.shape.size() ? int(spec.shape[axis]) : 1;
+  };
   return {size(0), size(1), size(2)};
 }
 
@@ -68,12 +70,14 @@ QuantizedSpec plan_packing(Checker& check, const Codes& codes, const CodeMatrix&
   check.range("E", m.batches, 0, kMaxExperts);
   check.range("N", m.rows, 1, 2 * kMaxWidth);
   const DLTensor* global = codes.global_scale;
-  if (global && global->ndim != 1) check.shape("global_scale", global->shape, global->ndim, {{"E"}, {"", 2}});
+  if (global && global->ndim != 1)
+    check.shape("global_scale", global->shape, global->ndim, {{"E"}, {"", 2}});
 
   const i64 panels = ceil_div(m.rows, kPanelRows);
   QuantizedSpec spec;
   if (is_packed(m.codes.type)) {
-    spec.data = {{m.batches, panels, panel_bytes(m.codes.type, round_up(m.columns, kSlabColumns))}, kUint8};
+    spec.data = {{m.batches, panels, panel_bytes(m.codes.type, round_up(m.columns, kSlabColumns))},
+                 kUint8};
   }
   spec.scales = {{m.batches, panels, m.groups(), kPanelRows}, storage_type(m.scales.type)};
   if (m.zeros) spec.zeros = {spec.scales.shape, storage_type(m.zeros.type)};
@@ -83,7 +87,8 @@ QuantizedSpec plan_packing(Checker& check, const Codes& codes, const CodeMatrix&
 
 template <class Source>
 void expand(Checker& check, const Source& source, int batches, const DLTensor& out, Stream stream) {
-  const View to = check.floats("out", &out, {{"E", batches}, {"N", source.rows}, {"K", source.columns}});
+  const View to =
+      check.floats("out", &out, {{"E", batches}, {"N", source.rows}, {"K", source.columns}});
   check.written();
   const Grid grid{batches, source.rows, ceil_div(source.columns, kSmallestGroup)};
   check.run(ExpandJob<Source>{grid, source, to}, stream);
@@ -116,13 +121,15 @@ void encode(const DLTensor& values, const Quantizer& q, const Codes& given, Stre
     check.run(PeakToScaleJob{grid_of(spec), peaks, q.format}, stream);
   };
   if (e.given_global_scale) {
-    check.run(FillJob{grid_of(e.spec.global_scale), out.global_scale, e.given_global_scale}, stream);
+    check.run(FillJob{grid_of(e.spec.global_scale), out.global_scale, e.given_global_scale},
+              stream);
   } else if (out.global_scale) {
     scales_across_rows(out.global_scale, e.spec.global_scale, 1);
   }
   if (out.block_rows > 1) scales_across_rows(out.scales, e.spec.scales, out.block_rows);
   // Padding gets multiplied by kernels that read whole tiles, so it must not hold a NaN code.
-  if (q.scale_layout != ScaleLayout::LINEAR) check.run(FillJob{grid_of(e.spec.scales), out.scales, {}}, stream);
+  if (q.scale_layout != ScaleLayout::LINEAR)
+    check.run(FillJob{grid_of(e.spec.scales), out.scales, {}}, stream);
   const Grid groups{out.batches, out.rows, out.groups()};
   check.run(EncodeJob{groups, e.values, out, q.format, q.scale_rule}, stream);
 }
@@ -152,9 +159,16 @@ void pack(const Codes& codes, const Weights& given, Stream stream) {
   check.conforms("packed scales", given.scales, spec.scales);
   check.conforms("packed zeros", given.zeros, spec.zeros);
   check.conforms("scale_bounds", given.scale_bounds, spec.scale_bounds);
-  const Weights weights{given.data ? given.data : codes.codes, given.scales, given.zeros, nullptr,
-                        given.scale_bounds, codes.format, from.rows, from.columns};
-  const Matrix to = check_weights(check, "packed", weights, {{"E"}, {"N"}, {"K"}}, {}, /*written=*/true);
+  const Weights weights{given.data ? given.data : codes.codes,
+                        given.scales,
+                        given.zeros,
+                        nullptr,
+                        given.scale_bounds,
+                        codes.format,
+                        from.rows,
+                        from.columns};
+  const Matrix to =
+      check_weights(check, "packed", weights, {{"E"}, {"N"}, {"K"}}, {}, /*written=*/true);
 
   if (given.data) {
     const Grid slabs{to.experts, to.panels(), ceil_div(to.columns, kSlabColumns)};

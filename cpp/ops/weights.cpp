@@ -23,13 +23,15 @@ i64 implied_group(const Checker& check, Format format, i64 groups, i64 columns) 
   return kWhole;
 }
 
-View check_scales(Checker& check, Format format, Text name, const DLTensor* scales, Axes axes, Text why) {
+View check_scales(Checker& check, Format format, Text name, const DLTensor* scales, Axes axes,
+                  Text why) {
   const FormatTraits f = traits(format);
   return f.has_fixed_scheme() ? check.bytes(f.scale_type, name, scales, axes, why)
                               : check.floats(name, scales, axes, why);
 }
 
-View check_zeros(Checker& check, Format format, Text name, const DLTensor* zeros, Axes axes, Text why) {
+View check_zeros(Checker& check, Format format, Text name, const DLTensor* zeros, Axes axes,
+                 Text why) {
   if (!is_integer(traits(format).element)) check.absent(name, zeros, {"with ", name_of(format)});
   const bool is_float = zeros->dtype.code == kDLFloat || zeros->dtype.code == kDLBfloat;
   return is_float ? check.floats(name, zeros, axes, why)
@@ -37,12 +39,14 @@ View check_zeros(Checker& check, Format format, Text name, const DLTensor* zeros
 }
 
 // One factor for each matrix, or for each of `parts` equal ranges of its rows.
-View check_global_scale(Checker& check, Text name, const DLTensor* scale, i64 matrices, i64 rows, i64 parts) {
+View check_global_scale(Checker& check, Text name, const DLTensor* scale, i64 matrices, i64 rows,
+                        i64 parts) {
   if (!scale) return {};
   if (scale->ndim == 1) return check.floats(name, scale, {{"E", matrices}});
   View view = check.floats(name, scale, {{"E", matrices}, {"", parts}});
   TVM_FFI_CHECK(parts == rows || rows % parts == 0, ValueError)
-      << check.op() << name << " cannot split " << rows << " rows into " << parts << " equal ranges";
+      << check.op() << name << " cannot split " << rows << " rows into " << parts
+      << " equal ranges";
   return view;
 }
 
@@ -60,9 +64,10 @@ Matrix check_plain(Checker& check, const char* name, const Weights& w, Axes axes
 int check_group(const Checker& check, Format format, i64 size, i64 columns) {
   const FormatTraits f = traits(format);
   const bool suits_format = !f.has_fixed_scheme() || size == f.group;
-  TVM_FFI_CHECK(suits_format, ValueError)
-      << check.op() << "group_size must be " << f.group << " for " << name_of(format) << ", got " << size;
-  if (size >= kSmallestGroup && size <= kLargestGroup && (size & (size - 1)) == 0) return group_shift(size);
+  TVM_FFI_CHECK(suits_format, ValueError) << check.op() << "group_size must be " << f.group
+                                          << " for " << name_of(format) << ", got " << size;
+  if (size >= kSmallestGroup && size <= kLargestGroup && (size & (size - 1)) == 0)
+    return group_shift(size);
   const bool whole_row = size == kWhole || size >= columns;
   TVM_FFI_CHECK(whole_row, ValueError)
       << check.op() << "group_size must be 16, 32, 64, 128 or the whole row (K=" << columns
@@ -73,11 +78,12 @@ int check_group(const Checker& check, Format format, i64 size, i64 columns) {
 void check_scale_layout(const Checker& check, Format format, ScaleLayout layout) {
   check.known("scale_layout", layout);
   const bool suits_format = layout == ScaleLayout::LINEAR || traits(format).has_fixed_scheme();
-  TVM_FFI_CHECK(suits_format, ValueError)
-      << check.op() << "scale_layout must be LINEAR for " << name_of(format) << ", got " << name_of(layout);
+  TVM_FFI_CHECK(suits_format, ValueError) << check.op() << "scale_layout must be LINEAR for "
+                                          << name_of(format) << ", got " << name_of(layout);
 }
 
-Matrix check_weights(Checker& check, const char* name, const Weights& w, Axes axes, Text why, bool written) {
+Matrix check_weights(Checker& check, const char* name, const Weights& w, Axes axes, Text why,
+                     bool written) {
   const bool plain = w.format == Format::Plain;
   Matrix m = plain ? check_plain(check, name, w, axes, why) : Matrix{};
   const i64 experts = size_of(w.data, 0), rows = plain ? w.data->shape[1] : w.rows;
@@ -101,7 +107,8 @@ Matrix check_weights(Checker& check, const char* name, const Weights& w, Axes ax
     m.codes = check.bytes(element, {name, " codes"}, w.data, {each, panels, bytes}, why);
     in_panels(16);
   } else {
-    m.codes = check.bytes(element, {name, " codes"}, w.data, {each, {"N", rows}, {"K", columns}}, why);
+    m.codes =
+        check.bytes(element, {name, " codes"}, w.data, {each, {"N", rows}, {"K", columns}}, why);
   }
   const i64 group = implied_group(check, w.format, size_of(w.scales, 2), columns);
   m.group_shift = check_group(check, w.format, group, columns);
@@ -112,9 +119,11 @@ Matrix check_weights(Checker& check, const char* name, const Weights& w, Axes ax
     m.zeros = check_zeros(check, w.format, {name, " zeros"}, w.zeros, cells, why);
     in_panels(16);
   }
-  m.scale_bounds = &check.exactly(kFloat32, {name, " scale_bounds"}, w.scale_bounds, {each}).as<float>(0);
+  m.scale_bounds =
+      &check.exactly(kFloat32, {name, " scale_bounds"}, w.scale_bounds, {each}).as<float>(0);
   in_panels(4);
-  m.global_scale = check_global_scale(check, {name, " global_scale"}, w.global_scale, experts, rows, 2);
+  m.global_scale =
+      check_global_scale(check, {name, " global_scale"}, w.global_scale, experts, rows, 2);
   return m;
 }
 
@@ -127,23 +136,29 @@ CodeMatrix check_codes(Checker& check, const Codes& c, bool written) {
   check_scale_layout(check, c.format, c.scale_layout);
   const Element element = traits(c.format).element;
   const i64 held = size_of(c.codes, 2), rows = size_of(c.codes, 1), batches = size_of(c.codes, 0);
-  const i64 columns = c.columns != kImplied ? c.columns : lesser(held, kMaxCount) * 8 / bits_of(element);
+  const i64 columns =
+      c.columns != kImplied ? c.columns : lesser(held, kMaxCount) * 8 / bits_of(element);
   check.range("K", columns, 1, kMaxWidth);
   CodeMatrix m;
-  m.codes = mark(check.bytes(element, "codes", c.codes, {{"E"}, {"N"}, {"bytes", stream_bytes(element, columns)}}));
+  m.codes = mark(check.bytes(element, "codes", c.codes,
+                             {{"E"}, {"N"}, {"bytes", stream_bytes(element, columns)}}));
   if (written) check.contiguous();
   check.range("E", batches, 0, kMaxCount);
   check.range("N", rows, 0, kMaxCount);
   m.batches = batches, m.rows = rows, m.columns = columns, m.scale_layout = c.scale_layout;
 
-  const i64 group = c.group_size != kImplied ? c.group_size
-                                             : implied_group(check, c.format, size_of(c.scales, 2), columns);
+  const i64 group = c.group_size != kImplied
+                        ? c.group_size
+                        : implied_group(check, c.format, size_of(c.scales, 2), columns);
   m.group_shift = check_group(check, c.format, group, columns);
   const i64 scale_rows = size_of(c.scales, 1);
   if (c.format == Format::Fp8 && scale_rows != rows) {
-    m.block_rows = scale_rows == 1 ? greater<i64>(rows, 1) : scale_rows == ceil_div(rows, 128) ? 128 : 1;
+    m.block_rows = scale_rows == 1                     ? greater<i64>(rows, 1)
+                   : scale_rows == ceil_div(rows, 128) ? 128
+                                                       : 1;
   }
-  const Axis each{"E", batches}, blocks{m.block_rows == 1 ? "N" : "row blocks", ceil_div(rows, m.block_rows)};
+  const Axis each{"E", batches},
+      blocks{m.block_rows == 1 ? "N" : "row blocks", ceil_div(rows, m.block_rows)};
   const Axes swizzled = {each, {"bytes", swizzled_bytes(c.scale_layout, rows, m.groups())}};
   const Axes per_group = {each, blocks, {"groups", m.groups()}};
   const Axes per_row = {each, blocks}, per_matrix = {each};
@@ -156,7 +171,8 @@ CodeMatrix check_codes(Checker& check, const Codes& c, bool written) {
   if (c.zeros) m.zeros = mark(check_zeros(check, c.format, "zeros", c.zeros, cells, {}));
 
   const i64 parts = size_of(c.global_scale, 1) == rows ? rows : 2;
-  m.global_scale = mark(check_global_scale(check, "global_scale", c.global_scale, batches, rows, parts));
+  m.global_scale =
+      mark(check_global_scale(check, "global_scale", c.global_scale, batches, rows, parts));
   m.global_rows = parts == rows ? 1 : greater<i64>(rows / 2, 1);
   return m;
 }

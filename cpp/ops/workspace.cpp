@@ -15,7 +15,8 @@ constexpr int kMaxChunkRoutes = 1 << 17;
 
 }  // namespace
 
-Workspace::Workspace(const LayerCall& call, i64 tokens, bool cuda, bool holds_x) : cuda_(cuda), holds_x_(holds_x) {
+Workspace::Workspace(const LayerCall& call, i64 tokens, bool cuda, bool holds_x)
+    : cuda_(cuda), holds_x_(holds_x) {
   LayerCall scratch = call;
   // Sizes are linear in the tokens, apart from padding and the tile list, which `fixed` covers.
   const i64 fixed = 16 * kAlignment + 20 * (call.experts() + kTileProgress);
@@ -51,8 +52,10 @@ i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
 
   for (Projection* p : {&call.fc1, &call.fc2}) {
     const int columns = p->weights.columns;
-    p->input.stride = cuda_ ? padded(p->input, columns) : cpu::staged_stride(p->input.type, columns);
-    take(p->input.data, p->input.stride * (p == &call.fc2 || call.input_per_row() ? routes : tokens));
+    p->input.stride =
+        cuda_ ? padded(p->input, columns) : cpu::staged_stride(p->input.type, columns);
+    take(p->input.data,
+         p->input.stride * (p == &call.fc2 || call.input_per_row() ? routes : tokens));
     p->output.stride = padded(p->output, p->weights.rows);
   }
   // FC1's raw output is dead before FC2 writes.

@@ -20,13 +20,15 @@ class Arena {
     int64_t bytes = spec.dtype.bits / 8;
     for (int64_t size : spec.shape) bytes *= size;
     buffer.words.resize(bytes / sizeof(float) + 1);
-    buffer.tensor = {buffer.words.data(), {kDLCPU, 0}, int(spec.shape.size()), spec.dtype, buffer.shape.data()};
+    buffer.tensor = {
+        buffer.words.data(), {kDLCPU, 0}, int(spec.shape.size()), spec.dtype, buffer.shape.data()};
     return &buffer.tensor;
   }
 
   const DLTensor* random(std::vector<int64_t> shape, float deviation) {
     const DLTensor* tensor = empty({shape, kFloat32});
-    for (float& value : buffers_.back().words) value = std::normal_distribution<float>(0, deviation)(generator_);
+    for (float& value : buffers_.back().words)
+      value = std::normal_distribution<float>(0, deviation)(generator_);
     return tensor;
   }
 
@@ -51,7 +53,8 @@ mk::Weights quantize_int4(Arena& arena, const DLTensor& dense) {
   const mk::QuantizedSpec packed = mk::packed_spec(codes);
   mk::Weights weights{arena.empty(packed.data), arena.empty(packed.scales)};
   weights.scale_bounds = arena.empty(packed.scale_bounds);
-  weights.format = quantizer.format, weights.rows = dense.shape[1], weights.columns = dense.shape[2];
+  weights.format = quantizer.format, weights.rows = dense.shape[1],
+  weights.columns = dense.shape[2];
   mk::pack(codes, weights);
   return weights;
 }
@@ -78,16 +81,20 @@ double worst_error(const mk::Batch& batch, const float* fc1, const float* fc2, c
       const int expert = values<int>(batch.topk_indices)[route];
       for (int i = 0; i < kInner; ++i) {
         const float* gate_row = fc1 + (expert * 2 * kInner + i) * kHidden;
-        const double gate = dot(gate_row, x, kHidden), up = dot(gate_row + kInner * kHidden, x, kHidden);
+        const double gate = dot(gate_row, x, kHidden),
+                     up = dot(gate_row + kInner * kHidden, x, kHidden);
         h[i] = gate / (1 + std::exp(-gate)) * up;
       }
       for (int i = 0; i < kHidden; ++i) {
-        y[i] += values(batch.topk_weights)[route] * dot(fc2 + (expert * kHidden + i) * kInner, h.data(), kInner);
+        y[i] += values(batch.topk_weights)[route] *
+                dot(fc2 + (expert * kHidden + i) * kInner, h.data(), kInner);
       }
     }
     double difference = 0, norm = 0;
-    for (int i = 0; i < kHidden; ++i) difference += std::pow(out[token * kHidden + i] - y[i], 2), norm += y[i] * y[i];
-    if (const double error = std::sqrt(difference / norm); !(error <= worst) && !std::isnan(worst)) worst = error;
+    for (int i = 0; i < kHidden; ++i)
+      difference += std::pow(out[token * kHidden + i] - y[i], 2), norm += y[i] * y[i];
+    if (const double error = std::sqrt(difference / norm); !(error <= worst) && !std::isnan(worst))
+      worst = error;
   }
   return worst;
 }
@@ -99,9 +106,11 @@ int main() {
   const mk::Experts experts{quantize_int4(arena, *fc1), quantize_int4(arena, *fc2),
                             mk::ActivationType::Swiglu, mk::GateLayout::GateUp};
 
-  const mk::Batch batch{arena.random({kTokens, kHidden}, 1), arena.empty({{kTokens, kTopK}, kFloat32}),
+  const mk::Batch batch{arena.random({kTokens, kHidden}, 1),
+                        arena.empty({{kTokens, kTopK}, kFloat32}),
                         arena.empty({{kTokens, kTopK}, kInt32})};
-  mk::route(*arena.random({kTokens, kExperts}, 1), {kTopK}, *batch.topk_weights, *batch.topk_indices);
+  mk::route(*arena.random({kTokens, kExperts}, 1), {kTopK}, *batch.topk_weights,
+            *batch.topk_indices);
 
   const DLTensor* out = arena.empty({{kTokens, kHidden}, kFloat32});
   const DLTensor* workspace = arena.empty({{mk::workspace_size(batch, experts)}, kUint8});

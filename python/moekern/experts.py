@@ -52,7 +52,9 @@ class Experts(Pytree):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.activation, ActivationType):
-            raise TypeError(f"Experts: activation must be an ActivationType, got {self.activation!r}")
+            raise TypeError(
+                f"Experts: activation must be an ActivationType, got {self.activation!r}"
+            )
         options.text("Experts: gate_layout", self.gate_layout)
         like = weight_arguments(self.fc2)[0][0]
         framework = frameworks.of(like, "Experts: fc2")
@@ -63,7 +65,9 @@ class Experts(Pytree):
 
     def __repr__(self) -> str:
         def summary(weights: Array | Quantized) -> str:
-            kind = weights.format if isinstance(weights, Quantized) else getattr(weights, "dtype", "")
+            kind = (
+                weights.format if isinstance(weights, Quantized) else getattr(weights, "dtype", "")
+            )
             return f"{kind}{list(getattr(weights, 'shape', ()))}"
 
         return f"Experts({summary(self.fc1)}, {summary(self.fc2)}, {self.activation.name})"

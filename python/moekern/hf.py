@@ -36,16 +36,23 @@ def _candidates(module: Any) -> Iterator[tuple[ActivationType, dict[str, float]]
             yield activation, {}
     if module.has_gate:
         yield ActivationType.SwigluBias, setting("limit")
-        yield ActivationType.SwigluBias, {"alpha": 1.702, "beta": 1.0} | setting("alpha") | setting("limit")
+        yield (
+            ActivationType.SwigluBias,
+            {"alpha": 1.702, "beta": 1.0} | setting("alpha") | setting("limit"),
+        )
         yield ActivationType.SwigluStep, setting("limit")
 
 
 def _identify_activation(module: Any) -> tuple[ActivationType, dict[str, float]]:
     """Neither the config nor the class name can be trusted, so this tries the module's function."""
-    columns = module.down_proj.shape[1 if module.is_transposed else 2] * (2 if module.has_gate else 1)
+    columns = module.down_proj.shape[1 if module.is_transposed else 2] * (
+        2 if module.has_gate else 1
+    )
     # From where the two forms of GELU differ to far beyond any clamp.
     spreads = np.repeat([0.5, 2, 8, 64, 1024], -(-64 // columns))[:, None]
-    probe = (np.random.default_rng(0).standard_normal((len(spreads), columns)) * spreads).astype("float32")
+    probe = (np.random.default_rng(0).standard_normal((len(spreads), columns)) * spreads).astype(
+        "float32"
+    )
     function = module._apply_gate if module.has_gate else module.act_fn
     with torch.no_grad(), torch.autocast(module.down_proj.device.type, enabled=False):
         seen = function(torch.tensor(probe, device=module.down_proj.device)).double().cpu().numpy()
@@ -53,7 +60,9 @@ def _identify_activation(module: Any) -> tuple[ActivationType, dict[str, float]]
         expected = activate(probe.astype("float64"), activation, _gate_layout(module), **parameters)
         if np.allclose(seen, expected, rtol=1e-5, atol=1e-6 * spreads**2):
             return activation, parameters
-    raise NotImplementedError(f"moekern has no activation that matches that of {type(module).__name__}")
+    raise NotImplementedError(
+        f"moekern has no activation that matches that of {type(module).__name__}"
+    )
 
 
 def _weight_names(module: Any) -> tuple[str, str]:
@@ -88,7 +97,10 @@ def _weights(module: Any, device: torch.device) -> list[Any]:
 
 def _experts(module: Any, device: torch.device) -> Experts:
     activation, parameters = getattr(module, "_moekern_activation", None) or _prepare(module)
-    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in _weight_names(module)]
+    biases = [
+        getattr(module, f"{name}_bias") if module.has_bias else None
+        for name in _weight_names(module)
+    ]
     fc1, fc2 = _weights(module, device)
     options: dict[str, Any] = dict(parameters)
     return Experts(
@@ -102,7 +114,9 @@ def _experts(module: Any, device: torch.device) -> Experts:
     )
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     experts, ids = _experts(module, hidden_states.device), top_k_index.int()
     if not getattr(module, "has_post_expert_norm", False):
         return fused_moe(hidden_states, experts, top_k_weights, ids)  # type: ignore[no-any-return]
@@ -110,7 +124,9 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     rows, ids = hidden_states.repeat_interleave(ids.shape[1], dim=0), ids.reshape(-1, 1)
     outputs = fused_moe(rows, experts, torch.ones_like(ids, dtype=torch.float32), ids)
     local = ids.clamp(0, module.num_experts - 1)
-    normed = torch.where(ids == local, module._apply_post_expert_norm(outputs, local[:, 0].long()), 0)
+    normed = torch.where(
+        ids == local, module._apply_post_expert_norm(outputs, local[:, 0].long()), 0
+    )
     terms = normed.view(*top_k_weights.shape, hidden_states.shape[1]) * top_k_weights[..., None]
     return terms.sum(dim=1).to(hidden_states.dtype)
 
@@ -133,9 +149,13 @@ def quantize(model: Any, format: str, **options: Any) -> None:
     **options
         Passed on to `moekern.quantize`.
     """
-    modules = [m for m in model.modules() if hasattr(m, "is_concatenated") and hasattr(m, "down_proj")]
+    modules = [
+        m for m in model.modules() if hasattr(m, "is_concatenated") and hasattr(m, "down_proj")
+    ]
     if not modules:
-        raise ValueError(f"{type(model).__name__} has no dense experts that use transformers' experts interface")
+        raise ValueError(
+            f"{type(model).__name__} has no dense experts that use transformers' experts interface"
+        )
     # All that can be refused is, before any weights are given up.
     quantized = []
     for module in modules:

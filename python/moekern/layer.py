@@ -7,7 +7,11 @@ from .signatures import FUSED_MOE, Array, Arrays, Attributes
 
 
 def _arguments(
-    x: Array | Codes, experts: Experts, topk_weights: Array, topk_indices: Array, activation_quant: str | None
+    x: Array | Codes,
+    experts: Experts,
+    topk_weights: Array,
+    topk_indices: Array,
+    activation_quant: str | None,
 ) -> tuple[Arrays, Attributes]:
     if not isinstance(experts, Experts):
         raise TypeError(f"fused_moe: experts must be an Experts, got {type(experts).__name__}")
@@ -60,7 +64,12 @@ def fused_moe(
 
 
 def workspace_size(
-    x: Array | Codes, experts: Experts, topk_weights: Array, topk_indices: Array, *, activation_quant: str | None = None
+    x: Array | Codes,
+    experts: Experts,
+    topk_weights: Array,
+    topk_indices: Array,
+    *,
+    activation_quant: str | None = None,
 ) -> int:
     """Return the scratch bytes that `fused_moe` needs. They also serve any smaller batch.
 
@@ -78,7 +87,12 @@ def workspace_size(
 
 
 def explain(
-    x: Array | Codes, experts: Experts, topk_weights: Array, topk_indices: Array, *, activation_quant: str | None = None
+    x: Array | Codes,
+    experts: Experts,
+    topk_weights: Array,
+    topk_indices: Array,
+    *,
+    activation_quant: str | None = None,
 ) -> str:
     """Describe the kernels that `fused_moe` would run.
 

@@ -50,7 +50,7 @@ class Codes(Pytree):
     dtype: str = "bfloat16"
 
     def _arguments(self) -> tuple[Arrays, Attributes]:
-        arrays = [self.codes, self.scales, self.zeros, self.global_scale]
+        arrays: list[Any] = [self.codes, self.scales, self.zeros, self.global_scale]
         if getattr(self.codes, "ndim", None) == 2:
             arrays = [array[None] if hasattr(array, "ndim") else array for array in arrays]
         return arrays, (
@@ -136,7 +136,9 @@ class Quantized(Pytree):
         if offsets is not None and not _is_floating(offsets):
             raise TypeError(f"from_codes: offsets must be floating point, got {offsets.dtype}")
         if zeros is not None and _is_floating(zeros) and zeros.shape == scales.shape:
-            zeros = -framework.floats(zeros, codes, zeros.shape) * framework.floats(scales, codes, scales.shape)
+            zeros = -framework.floats(zeros, codes, zeros.shape) * framework.floats(
+                scales, codes, scales.shape
+            )
         return _pack(
             Codes(
                 format,
@@ -181,7 +183,13 @@ def weight_arguments(weights: Any) -> tuple[Arrays, Attributes]:
     """Plain or quantized weights as an op takes them."""
     if not isinstance(weights, Quantized):
         return (weights, None, None, None, None), ("", 0, 0)
-    arrays = weights.codes, weights.scales, weights.zeros, weights.global_scale, weights.scale_bounds
+    arrays = (
+        weights.codes,
+        weights.scales,
+        weights.zeros,
+        weights.global_scale,
+        weights.scale_bounds,
+    )
     return arrays, (weights.format, weights.rows, weights.columns)
 
 
@@ -227,10 +235,18 @@ def encode(
         options.text("scale_rule", scale_rule),
         options.integer("scale_layout", scale_layout),
     )
-    outputs = frameworks.run(ENCODE, (batched, options.per_expert(global_scale, batched)), attributes)
+    outputs = frameworks.run(
+        ENCODE, (batched, options.per_expert(global_scale, batched)), attributes
+    )
     codes, scales, zeros, factor = (o if o is None or x.ndim == 3 else o[0, ...] for o in outputs)
     return Codes(
-        format, codes, scales, zeros=zeros, global_scale=factor, columns=x.shape[-1], scale_layout=scale_layout,
+        format,
+        codes,
+        scales,
+        zeros=zeros,
+        global_scale=factor,
+        columns=x.shape[-1],
+        scale_layout=scale_layout,
         dtype=str(x.dtype).removeprefix("torch."),
     )
 
@@ -268,7 +284,14 @@ def quantize(
     """
     _require_experts_axis("quantize", "w", w)
     return _pack(
-        encode(w, format, group_size=group_size, block_rows=block_rows, symmetric=symmetric, scale_rule=scale_rule)
+        encode(
+            w,
+            format,
+            group_size=group_size,
+            block_rows=block_rows,
+            symmetric=symmetric,
+            scale_rule=scale_rule,
+        )
     )
 
 

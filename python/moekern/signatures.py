@@ -59,7 +59,9 @@ def _layer_specs(arrays: Any, attributes: Any, _: Describe) -> list[Spec]:
 def _route_specs(arrays: Any, attributes: Any, _: Describe) -> list[Spec]:
     # The op refuses a bad rank or top_k itself, so here they must only not fail first.
     logits = arrays[0]
-    shape = (logits.shape[0], max(min(attributes[0], logits.shape[1]), 0)) if logits.ndim == 2 else ()
+    shape = (
+        (logits.shape[0], max(min(attributes[0], logits.shape[1]), 0)) if logits.ndim == 2 else ()
+    )
     return [(shape, "float32"), (shape, "int32"), None]
 
 
@@ -132,7 +134,11 @@ ENCODE = Op(
 )
 DECODE = Op("decode", _CODES, _CODES_ATTRIBUTES, ("out",), _from_core(_core.decoded_specs))
 PACK = Op(
-    "pack", _CODES, _CODES_ATTRIBUTES, _prefixed("packed_", _WEIGHTS), _from_core(_core.packed_specs)
+    "pack",
+    _CODES,
+    _CODES_ATTRIBUTES,
+    _prefixed("packed_", _WEIGHTS),
+    _from_core(_core.packed_specs),
 )
 DEQUANTIZE = Op("dequantize", _WEIGHTS, _WEIGHTS_ATTRIBUTES, ("out",), _dequantize_specs)
 

@@ -1,5 +1,5 @@
-// AVX-512 F, BW, DQ and VL. portable.h describes the common functions. Those on bytes and on pairs of
-// bf16 are reached only on processors that have the matching dot product.
+// AVX-512 F, BW, DQ and VL. portable.h describes the common functions. Those on bytes and on pairs
+// of bf16 are reached only on processors that have the matching dot product.
 #pragma once
 
 #include <immintrin.h>
@@ -18,7 +18,9 @@ using Halves = u16 __attribute__((vector_size(64)));
 
 constexpr Words kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-MOEKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MOEKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
 
 MOEKERN_INLINE Words widen_bytes(const u8* from) {
   return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
@@ -45,7 +47,9 @@ MOEKERN_INLINE Floats small_code_values(Words codes) {
 }
 
 MOEKERN_INLINE __m128 fold_four(Floats a, Floats b, Floats c, Floats d) {
-  const auto pair = [](Floats x, Floats y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
+  const auto pair = [](Floats x, Floats y) {
+    return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y);
+  };
   const __m512 ab = pair(a, b), cd = pair(c, d);
   const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
   const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
@@ -109,7 +113,8 @@ MOEKERN_INLINE Words code_pairs(Words codes) {
   if constexpr (bits_of(kElement) <= 4) {
     return Words(_mm512_permutexvar_epi16(index, pair_table<kElement>(0)));
   } else if constexpr (bits_of(kElement) == 6) {
-    return Words(_mm512_permutex2var_epi16(pair_table<kElement>(0), index, pair_table<kElement>(32)));
+    return Words(
+        _mm512_permutex2var_epi16(pair_table<kElement>(0), index, pair_table<kElement>(32)));
   } else if constexpr (kElement == Element::Int8) {
     return pair_bf16(value_table<kElement>(codes), value_table<kElement>(codes >> 16));
   } else {

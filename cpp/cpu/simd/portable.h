@@ -11,7 +11,9 @@ using Words = u32 __attribute__((vector_size(16)));
 
 MOEKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-MOEKERN_INLINE Words widen_bytes(const u8* from) { return Words{from[0], from[1], from[2], from[3]}; }
+MOEKERN_INLINE Words widen_bytes(const u8* from) {
+  return Words{from[0], from[1], from[2], from[3]};
+}
 
 MOEKERN_INLINE Words widen_halves(const u8* from) {
   const u16* halves = reinterpret_cast<const u16*>(from);

@@ -42,8 +42,10 @@ MOEKERN_INLINE Floats load_values(const u8* from) {
   if constexpr (kElement == Element::F32) return load<Floats>(from);
   if constexpr (kElement == Element::F16) return load_f16(from);
   if constexpr (kElement == Element::BF16) return Floats(widen_halves(from) << 16);
-  if constexpr (kElement == Element::Int8) return to_floats(widen_bytes(from) - middle_code(kElement));
-  if constexpr (kElement == Element::E4M3) return minifloat_value<Floats>(kElement, widen_bytes(from));
+  if constexpr (kElement == Element::Int8)
+    return to_floats(widen_bytes(from) - middle_code(kElement));
+  if constexpr (kElement == Element::E4M3)
+    return minifloat_value<Floats>(kElement, widen_bytes(from));
   if constexpr (kElement == Element::E8M0) return e8m0_value<Floats>(widen_bytes(from));
 }
 

@@ -7,7 +7,16 @@
 
 namespace moekern::cuda {
 
-MOEKERN_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+MOEKERN_DEVICE u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// base + index * stride as one instruction, which the compiler would spell with three.
+template <class Byte>
+MOEKERN_DEVICE Byte* row_address(Byte* base, u32 index, u32 stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  return base;
+}
 
 MOEKERN_DEVICE u32 load_shared_16(u32 address) {
   u32 v;
@@ -27,20 +36,26 @@ MOEKERN_DEVICE uint2 load_shared_64(u32 address) {
 MOEKERN_DEVICE uint4 load_shared_128(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
   return v;
 }
 MOEKERN_DEVICE void store_shared(u32 address, u32 v) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
 }
 MOEKERN_DEVICE void store_shared(u32 address, uint4 v) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 // Four 8x8 matrices of 16-bit values; lane 8i + r gives the address of row r of matrix i.
 MOEKERN_DEVICE void load_matrices(u32 (&v)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(address) : "memory");
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "r"(address)
+               : "memory");
 }
 
 // Weights that are read once should not push code and activations out of L2.
@@ -54,27 +69,41 @@ MOEKERN_DEVICE u64 cache_policy(bool read_once) {
 // Copies 16 bytes, or if not `valid` reads nothing and writes zeros. It takes no cache policy:
 // given one and an address with a uniform part, ptxas 13.0 emits an illegal instruction.
 MOEKERN_DEVICE void copy_async(u32 to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 MOEKERN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-MOEKERN_DEVICE void wait_for_committed_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+MOEKERN_DEVICE void wait_for_committed_copies() {
+  asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
 
 // The rest needs sm_90.
 
 MOEKERN_DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
-MOEKERN_DEVICE void copy_box(u32 to, const void* map, int x, int y, int z, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier),
-               "l"(policy) : "memory");
+MOEKERN_DEVICE void copy_box(u32 to, const void* map, int x, int y, int z, u32 barrier,
+                             u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
-MOEKERN_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+MOEKERN_DEVICE void prefetch_tensor_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
 
 // Makes ordinary writes to shared memory visible to the copy engine and to wgmma.
-MOEKERN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+MOEKERN_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 }  // namespace moekern::cuda

@@ -64,10 +64,10 @@ struct Pairs {
 
   // c[0..3] += A (16 x 16) * B (16 x 8). It gives the same bits as wgmma.
   MOEKERN_DEVICE static void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
-#define MOEKERN_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                         \
+#define MOEKERN_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (kBf16) MOEKERN_MMA("bf16");
     if constexpr (!kBf16) MOEKERN_MMA("f16");

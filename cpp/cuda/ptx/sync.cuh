@@ -24,7 +24,8 @@ MOEKERN_DEVICE int warp_index() { return warp_uniform(threadIdx.x / 32); }
 MOEKERN_DEVICE bool elect_one() {
 #ifdef MOEKERN_SM90_PTX
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 #else
   return lane_index() == 0;
@@ -55,7 +56,8 @@ MOEKERN_DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 MOEKERN_DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 // Arrives once this thread's cp.async copies have landed.
 MOEKERN_DEVICE void barrier_arrive_after_copies(u32 barrier) {
@@ -65,15 +67,19 @@ MOEKERN_DEVICE void barrier_wait(u32 barrier, int parity) {
 #pragma unroll 1
   for (int spins = 0, done;; ++spins) {
     asm volatile("{ .reg .pred p; " MOEKERN_MBARRIER_WAIT " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+                 : "=r"(done)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
     if (done) return;
     if (spins == kSpinLimit) __trap();
   }
 }
 // For loops that must stay free of divergence. Another warp's bounded wait has to outlive it.
 MOEKERN_DEVICE void barrier_wait_watched(u32 barrier, int parity) {
-  asm volatile("{ .reg .pred p; RETRY: " MOEKERN_MBARRIER_WAIT " p, [%0], %1; @!p bra RETRY; }" ::"r"(barrier),
-               "r"(parity) : "memory");
+  asm volatile("{ .reg .pred p; RETRY: " MOEKERN_MBARRIER_WAIT
+               " p, [%0], %1; @!p bra RETRY; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
 }
 
 MOEKERN_DEVICE void counter_signal(int* counter) {

@@ -32,7 +32,7 @@ struct Experts {
   ActivationType activation = ActivationType::InvalidType;
   GateLayout gate_layout = GateLayout::None;
   const DLTensor *fc1_bias = nullptr, *fc2_bias = nullptr;
-  const DLTensor *alpha = nullptr, *beta = nullptr, *limit = nullptr;      // [E]
+  const DLTensor *alpha = nullptr, *beta = nullptr, *limit = nullptr;     // [E]
   const DLTensor *fc1_input_scale = nullptr, *fc2_input_scale = nullptr;  // [E], static
   bool weight_input = false;  // the routing weight scales an expert's input, not its output
 };

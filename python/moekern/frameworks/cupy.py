@@ -18,7 +18,9 @@ ARRAY_TYPES: tuple[type, ...] = (cupy.ndarray,)
 
 def describe(array: Array) -> _core.Tensor:
     memory = array.data
-    return _core.Tensor(dtype_name(array.dtype), array.shape, memory.device_id, memory.ptr, array.strides)
+    return _core.Tensor(
+        dtype_name(array.dtype), array.shape, memory.device_id, memory.ptr, array.strides
+    )
 
 
 def _call(name: str, arguments: Sequence[Any]) -> Any:

@@ -65,7 +65,9 @@ def _call(op: Op, arrays: Arrays, attributes: Attributes) -> Arrays:
 def run(op: Op, arrays: Arrays, attributes: Attributes, given: Arrays) -> Arrays:
     for name, array in zip((*op.outputs, "workspace"), given, strict=False):
         if array is not None:
-            raise TypeError(f"{op.name}: {name} cannot be used with JAX, whose arrays are immutable")
+            raise TypeError(
+                f"{op.name}: {name} cannot be used with JAX, whose arrays are immutable"
+            )
     return _call(op, arrays, tuple(attributes))  # type: ignore[no-any-return]
 
 

@@ -19,7 +19,9 @@ dtype_name = functools.cache(str)  # NumPy builds the name anew each time, in Py
 
 
 def describe(array: Array) -> _core.Tensor:
-    return _core.Tensor(dtype_name(array.dtype), array.shape, None, array.ctypes.data, array.strides)
+    return _core.Tensor(
+        dtype_name(array.dtype), array.shape, None, array.ctypes.data, array.strides
+    )
 
 
 _EAGER = Eager(

@@ -1,4 +1,4 @@
-"""torch. Every op is registered as `moekern::name`, and as `moekern::name_out` with outputs given."""
+"""torch. Each op is registered as `moekern::name`, and with its outputs given as `name_out`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -38,7 +38,9 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
 
 _export: Callable[[str], Any] = functools.cache(LIBRARY.get_function)
 # Tensors go as they are: TVM-FFI then passes on torch's current stream.
-_EAGER = Eager(lambda name, arguments: _export(name)(*arguments), lambda arrays: arrays, describe, _empty)
+_EAGER = Eager(
+    lambda name, arguments: _export(name)(*arguments), lambda arrays: arrays, describe, _empty
+)
 
 
 def _needs_dispatcher(arrays: Any) -> bool:
@@ -47,7 +49,7 @@ def _needs_dispatcher(arrays: Any) -> bool:
         return True
     if type(arrays[0]) is not Tensor or arrays[0].is_meta or torch._C._is_tracing():
         return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays)  # type: ignore[attr-defined]
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays)
 
 
 def run(op: Op, arrays: Arrays, attributes: Attributes, given: Arrays) -> Arrays:
@@ -60,10 +62,16 @@ def run(op: Op, arrays: Arrays, attributes: Attributes, given: Arrays) -> Arrays
         results = getattr(torch.ops.moekern, op.name)(*arrays, *attributes)
         results = [results] if len(op.outputs) == 1 else results
         return [None if _is_placeholder(result) else result for result in results]
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*arrays, *given)):
-        raise RuntimeError(f"{op.name}: moekern has no backward pass; call it under torch.no_grad()")
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (*arrays, *given)
+    ):
+        raise RuntimeError(
+            f"{op.name}: moekern has no backward pass; call it under torch.no_grad()"
+        )
     outputs = _EAGER.allocate(op, arrays, attributes, given)
-    getattr(torch.ops.moekern, op.name + "_out")(*arrays, *attributes, *outputs, *given[len(outputs) :])
+    getattr(torch.ops.moekern, op.name + "_out")(
+        *arrays, *attributes, *outputs, *given[len(outputs) :]
+    )
     return outputs
 
 
@@ -75,7 +83,9 @@ def _register(library: torch.library.Library, op: Op) -> None:
     inputs = ", ".join((*(f"Tensor? {name}" for name in op.arrays), *op.attributes))
     first_attribute, first_output = len(op.arrays), len(op.arrays) + len(op.attributes)
 
-    def implement(produce: Callable[[Op, Arrays, Attributes, Arrays], Arrays]) -> Callable[..., Any]:
+    def implement(
+        produce: Callable[[Op, Arrays, Attributes, Arrays], Arrays],
+    ) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
             results = produce(op, args[:first_attribute], args[first_attribute:first_output], ())
             # A result cannot be None.
@@ -85,7 +95,9 @@ def _register(library: torch.library.Library, op: Op) -> None:
         return kernel
 
     def into_outputs(*args: Any) -> None:
-        _EAGER.run(op, args[:first_attribute], args[first_attribute:first_output], args[first_output:])
+        _EAGER.run(
+            op, args[:first_attribute], args[first_attribute:first_output], args[first_output:]
+        )
 
     library.define(f"{op.name}({inputs}) -> ({', '.join('Tensor' for _ in op.outputs)})")
     library.impl(op.name, implement(_EAGER.run), "CompositeExplicitAutograd")
@@ -111,7 +123,9 @@ _no_backward.register_fake(lambda gradient, shape, dtype: gradient.new_empty(sha
 
 
 def _remember_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.inputs = [(t.shape, t.dtype) if isinstance(t, Tensor) and t.requires_grad else None for t in inputs]
+    ctx.inputs = [
+        (t.shape, t.dtype) if isinstance(t, Tensor) and t.requires_grad else None for t in inputs
+    ]
 
 
 def _refuse_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

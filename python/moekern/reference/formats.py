@@ -32,7 +32,9 @@ def _unpack_field(slabs: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     # Axes: panel, slab, block, line, row, and a word's bytes by (k & 1, k >> 3 & 1).
     words = slabs.reshape(panels, count, -1, 4, 16, 2, 2)
     planes = np.stack([words >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=3)
-    return planes.transpose(0, 5, 1, 2, 3, 7, 4, 6).reshape(panels * 16, count * 64).astype(np.uint8)
+    return (
+        planes.transpose(0, 5, 1, 2, 3, 7, 4, 6).reshape(panels * 16, count * 64).astype(np.uint8)
+    )
 
 
 def _codes(q: Quantized, expert: int, bits: int) -> NDArray[np.uint8]:
@@ -40,6 +42,7 @@ def _codes(q: Quantized, expert: int, bits: int) -> NDArray[np.uint8]:
     if bits == 8:
         return data
     slabs = data.reshape(len(data), -1, 128 * bits)
+    codes: NDArray[Any]
     if bits == 6:
         codes = _unpack_field(slabs[..., :512], 4) << 2 | _unpack_field(slabs[..., 512:], 2)
     else:
@@ -64,7 +67,10 @@ def matrix(weights: Array | Quantized, expert: int) -> Floats:
         scales = scales.view(_E4M3 if q.format == "nvfp4" else _E8M0)
     scale = _per_weight(q, scales)
     if element := _MINIFLOATS.get(q.format):
-        values = _codes(q, expert, ml_dtypes.finfo(element).bits).view(element).astype(np.float64) * scale
+        values = (
+            _codes(q, expert, ml_dtypes.finfo(element).bits).view(element).astype(np.float64)
+            * scale
+        )
     else:
         bits = int(q.format.removeprefix("int"))
         codes = _codes(q, expert, bits).astype(np.float64)

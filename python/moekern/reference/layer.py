@@ -32,7 +32,9 @@ def _gelu_tanh(x: Floats) -> Floats:
     return _times_share(x, sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _swiglu(g: Floats, u: Floats, alpha: float = 1, beta: float = 0, limit: float = math.inf) -> Floats:
+def _swiglu(
+    g: Floats, u: Floats, alpha: float = 1, beta: float = 0, limit: float = math.inf
+) -> Floats:
     return _silu(np.minimum(g, limit), alpha) * (np.clip(u, -limit, limit) + beta)
 
 
@@ -49,14 +51,18 @@ _ACTIVATIONS: dict[ActivationType, Callable[..., Floats]] = {
     ActivationType.SwigluBias: _swiglu,
     ActivationType.Relu2: lambda x: np.maximum(x, 0) ** 2,
     ActivationType.Identity: lambda x: x,
-    ActivationType.SwigluStep: lambda g, u, limit=7: np.minimum(_silu(g), limit) * np.clip(u, -limit, limit),
+    ActivationType.SwigluStep: lambda g, u, limit=7: (
+        np.minimum(_silu(g), limit) * np.clip(u, -limit, limit)
+    ),
     ActivationType.GegluTanh: lambda g, u: _gelu_tanh(g) * u,
     ActivationType.GeluTanh: _gelu_tanh,
     ActivationType.Situ: _situ,
 }
 
 
-def activate(h: Floats, activation: ActivationType, gate_layout: str | None, **parameters: float) -> Floats:
+def activate(
+    h: Floats, activation: ActivationType, gate_layout: str | None, **parameters: float
+) -> Floats:
     """Apply an activation to FC1's output, `[rows, 2 * I]` if it is gated."""
     if gate_layout is None:
         operands = [h]
@@ -67,7 +73,9 @@ def activate(h: Floats, activation: ActivationType, gate_layout: str | None, **p
     return _ACTIVATIONS[activation](*operands, **parameters)
 
 
-def _expert(experts: Experts, index: int, x: Floats, weights: Floats, rounding: str | None) -> Floats:
+def _expert(
+    experts: Experts, index: int, x: Floats, weights: Floats, rounding: str | None
+) -> Floats:
     def value(name: str) -> float | None:
         array = getattr(experts, name)
         return None if array is None else float(floats(array)[index])
@@ -87,13 +95,20 @@ def _expert(experts: Experts, index: int, x: Floats, weights: Floats, rounding: 
 
 @np.errstate(all="ignore")
 def fused_moe(
-    x: Array, experts: Experts, topk_weights: Array, topk_indices: Array, *, activation_quant: str | None = None
+    x: Array,
+    experts: Experts,
+    topk_weights: Array,
+    topk_indices: Array,
+    *,
+    activation_quant: str | None = None,
 ) -> Floats:
     """The layer, with nothing rounded but what `activation_quant` asks for."""
     rows, weights, ids = floats(x), floats(topk_weights), to_numpy(topk_indices)
     y = np.zeros_like(rows)
     for index in np.unique(ids[(ids >= 0) & (ids < experts.fc1.shape[0])]):
         tokens, slots = np.nonzero(ids == index)
-        terms = _expert(experts, int(index), rows[tokens], weights[tokens, slots, None], activation_quant)
+        terms = _expert(
+            experts, int(index), rows[tokens], weights[tokens, slots, None], activation_quant
+        )
         np.add.at(y, tokens, terms)
     return y

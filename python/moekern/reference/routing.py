@@ -44,7 +44,9 @@ def route(
 
     size = keys.shape[1] // n_group
     groups = np.sort(keys.reshape(len(keys), n_group, size), axis=2)
-    ranks = _best_first(groups[..., -2 if group_score == "top2" else -1 :].sum(axis=2)).argsort(axis=1)
+    ranks = _best_first(groups[..., -2 if group_score == "top2" else -1 :].sum(axis=2)).argsort(
+        axis=1
+    )
     indices = _best_first(keys, np.repeat(ranks >= topk_group, size, axis=1))[:, :top_k]
 
     weights = np.take_along_axis(scores, indices, axis=1)
