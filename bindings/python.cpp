@@ -46,8 +46,10 @@ class Tensor {
   DLTensor tensor_{};
 };
 
+using Values = nb::typed<nb::list, nb::object>;
+
 // The result borrows from `values`.
-std::vector<TVMFFIAny> to_ffi(const nb::list& values) {
+std::vector<TVMFFIAny> to_ffi(const Values& values) {
   std::vector<TVMFFIAny> converted;
   converted.reserve(values.size());
   for (nb::handle value : values) {
@@ -75,8 +77,7 @@ const char* library_path() {
   return library.dli_fname;
 }
 
-nb::object call(const std::string& name, const nb::list& values, int cuda_device,
-                uintptr_t stream) {
+nb::object call(const std::string& name, const Values& values, int cuda_device, uintptr_t stream) {
   static void* const library = dlopen(library_path(), RTLD_LAZY);
   const auto function =
       reinterpret_cast<TVMFFISafeCallType>(dlsym(library, ("__tvm_ffi_" + name).c_str()));
@@ -103,7 +104,7 @@ template <class Plan>
 void define_specs(nb::module_& m, const char* name, Plan plan) {
   m.def(
       name,
-      [=](const nb::list& values) {
+      [=](const Values& values) {
         const std::vector<TVMFFIAny> converted = to_ffi(values);
         Arguments arguments("quantize", converted.data(), converted.size());
         std::vector<Spec> specs;

@@ -85,7 +85,7 @@ def test_gate_layouts_and_biases(device, format, layout, biases):
         (ActivationType.SwigluBias, {"alpha": 1.702, "beta": 1.0, "limit": 7.0}),
         (
             ActivationType.SwigluBias,
-            {"alpha": np.linspace(0.5, 3, 6, dtype="float32"), "beta": [0, 1, 2, -1, -2, 3]},
+            {"alpha": np.linspace(0.5, 3, 6), "beta": [0, 1, 2, -1, -2, 3]},
         ),
         (ActivationType.Swiglu, {"limit": np.linspace(1, 6, 6).astype(BF16)}),
         (ActivationType.SwigluStep, {"limit": np.float32(2)}),

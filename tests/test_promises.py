@@ -251,3 +251,20 @@ def test_strided_weights(device, dtype, tokens):
         assert_matches_reference(
             mk.fused_moe(x, dataclasses.replace(experts, **change), weights, ids), call
         )
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_weights_beyond_4_gib(device, tokens):
+    """Only the last expert is ever touched, so on the CPU the rest takes no memory."""
+    call = make_call(make_experts("bfloat16", shape=(1, 1024, 512)), tokens, top_k=1)
+    x, small, weights, ids = device.put(call)
+
+    def last_of_many(w):
+        shape = (4096, *w.shape[1:])
+        many = w.new_empty(shape) if device.framework == "torch" else np.empty(shape, w.dtype)
+        many[-1] = w[0]
+        return many
+
+    large = dataclasses.replace(small, fc1=last_of_many(small.fc1), fc2=last_of_many(small.fc2))
+    assert large.fc1.nbytes == 2**33
+    assert_same_bits(mk.fused_moe(x, large, weights, ids + 4095), check(device, call))

@@ -12,6 +12,14 @@
 #define MOEKERN_INLINE inline __attribute__((always_inline))
 #endif
 
+#if defined(__CUDA_ARCH__)
+#define MOEKERN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define MOEKERN_UNROLL
+#else
+#define MOEKERN_UNROLL _Pragma("GCC unroll 64")
+#endif
+
 // For code that nvcc would otherwise take minutes to copy and unroll, to no gain.
 #ifdef __CUDA_ARCH__
 #define MOEKERN_OUTLINED_ON_GPU __host__ __device__ inline __noinline__

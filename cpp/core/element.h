@@ -151,10 +151,11 @@ MOEKERN_INLINE void with_quantized(Element element, Function function) {
   with_element<Element::Int8, Element::Int4, Element::Int2, Element::E4M3, Element::E2M3,
                Element::E2M1>(element, function);
 }
+// Zero points count as scales here.
 template <class Function>
 MOEKERN_INLINE void with_scale_type(Element element, Function function) {
-  with_element<Element::BF16, Element::E8M0, Element::E4M3, Element::F32, Element::F16>(element,
-                                                                                        function);
+  with_element<Element::BF16, Element::E8M0, Element::E4M3, Element::F32, Element::F16,
+               Element::Int8>(element, function);
 }
 
 }  // namespace moekern

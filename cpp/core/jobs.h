@@ -184,68 +184,60 @@ struct PackCodesJob {
   View to;
 
   MOEKERN_INLINE void operator()(int expert, int panel, int slab) const {
-    with_element<Element::Int4, Element::Int2, Element::E2M3>(
-        from.codes.type == Element::E2M1 ? Element::Int4 : from.codes.type, [&](auto tag) {
-          constexpr Element kElement = decltype(tag)::kValue;
-          u8* out = to.at(expert, panel) + i64(slab) * panel_bytes(kElement, kSlabColumns);
-          MOEKERN_ROLLED_ON_GPU
-          for (int lane = 0; lane < kPanelRows; ++lane) {
-            u8 codes[kSlabColumns] = {};
-            read<kElement>(expert, panel * kPanelRows + lane, slab * kSlabColumns, codes);
-            write<kElement>(codes, out + 4 * lane);
-          }
-        });
+    const Element width = from.codes.type == Element::E2M1 ? Element::Int4 : from.codes.type;
+    with_element<Element::Int4, Element::Int2, Element::E2M3>(width, [&](auto tag) {
+      constexpr Element kElement = decltype(tag)::kValue;
+      constexpr int kWords = stream_bytes(kElement, kSlabColumns) / sizeof(u32);
+      // With a row in each column, the loop that moves the bits vectorises.
+      u32 given[kWords][kPanelRows], packed[kWords][kPanelRows];
+      MOEKERN_ROLLED_ON_GPU
+      for (int lane = 0; lane < kPanelRows; ++lane) {
+        u32 words[kWords] = {};
+        read<kElement>(expert, panel * kPanelRows + lane, slab * kSlabColumns, words);
+        for (int i = 0; i < kWords; ++i) given[i][lane] = words[i];
+      }
+      MOEKERN_ROLLED_ON_GPU
+      for (int lane = 0; lane < kPanelRows; ++lane) permute<kElement>(given, packed, lane);
+      memcpy(to.at(expert, panel) + i64(slab) * sizeof packed, packed, sizeof packed);
+    });
   }
 
-  template <Element kElement>
-  MOEKERN_INLINE void read(int expert, int row, int column, u8* codes) const {
+  template <Element kElement, int kWords>
+  MOEKERN_INLINE void read(int expert, int row, int column, u32 (&words)[kWords]) const {
     if (row >= from.rows) return;
     const i64 stride = from.codes.stride[2];
     const u8* stream = from.codes.at(expert, row, stream_bytes(kElement, column));
-    const int count = lesser(from.columns - column, kSlabColumns);
-    if (count == kSlabColumns && stride == 1) {
-      // Eight codes fill a whole number of bytes; three steps spread them to a byte each.
-      constexpr int kBits = bits_of(kElement);
-      for (int first = 0; first < kSlabColumns; first += 8) {
-        u64 word = 0;
-        memcpy(&word, stream + first / 8 * kBits, kBits);
-        word = spread(word, 4 * kBits, 32, 1);
-        word = spread(word, 2 * kBits, 16, 0x100000001);
-        word = spread(word, kBits, 8, 0x1000100010001);
-        memcpy(codes + first, &word, 8);
-      }
-    } else {
-      for (int i = 0; i < count; ++i) codes[i] = load_streamed(kElement, stream, stride, i);
+    const int bits = lesser(from.columns - column, kSlabColumns) * bits_of(kElement);
+    if (bits == 8 * sizeof words && stride == 1) {
+      memcpy(words, stream, sizeof words);
+      return;
+    }
+    for (int bit = 0; bit < bits; bit += 8) {
+      words[bit / 32] |= (stream[bit / 8 * stride] & ((1u << lesser(bits - bit, 8)) - 1))
+                         << bit % 32;
     }
   }
 
-  // In every lane that `lanes` marks, moves the upper of two fields of `bits` to bit `to`.
-  MOEKERN_INLINE static u64 spread(u64 word, int bits, int to, u64 lanes) {
-    const u64 mask = ((1ull << bits) - 1) * lanes;
-    return (word & mask) | (word >> bits & mask) << to;
-  }
-
-  template <Element kElement>
-  MOEKERN_INLINE static void write(const u8* codes, u8* out) {
-    constexpr int kLines = panel_bytes(kElement, kSlabColumns) / kLineBytes;
-    u32 words[kLines] = {};
-    for (int plane = 0; plane < kSlabColumns / kPlaneColumns; ++plane) {
-      for (int line = 0; line < 4; ++line) {
-        u32 quad = 0;
-        for (int byte = 0; byte < 4; ++byte) {
-          quad |= u32(codes[plane * kPlaneColumns + column_in_plane(line, byte)]) << 8 * byte;
-        }
-        for (int i = 0; i < field_count(kElement); ++i) {
-          const Field field = field_of(kElement, i);
-          words[field.block_offset(plane) / kLineBytes + line] |=
-              (quad >> field.shift_in_code & field.mask() * 0x01010101)
-              << field.shift_in_byte(plane);
-        }
+  template <Element kElement, class Slab>
+  MOEKERN_INLINE static void permute(const Slab& given, Slab& packed, int lane) {
+    constexpr int kBits = bits_of(kElement), kWords = sizeof(Slab) / kLineBytes;
+    constexpr int kFields = field_count(kElement);
+    u32 words[kWords] = {};
+    MOEKERN_UNROLL
+    for (int i = 0; i < kSlabColumns; ++i) {
+      const int plane = i / 16, line = i / 4 % 4, byte = i % 4;
+      const int bit = (plane * kPlaneColumns + column_in_plane(line, byte)) * kBits;
+      u32 code = given[bit / 32][lane] >> bit % 32;
+      if (bit % 32 + kBits > 32) code |= given[bit / 32 + 1][lane] << (32 - bit % 32);
+      MOEKERN_UNROLL
+      for (int f = 0; f < kFields; ++f) {
+        const Field field = field_of(kElement, f);
+        words[field.block_offset(plane) / kLineBytes + line] |=
+            (code >> field.shift_in_code & field.mask()) << (8 * byte + field.shift_in_byte(plane));
       }
     }
-    for (int line = 0; line < kLines; ++line) {
-      *reinterpret_cast<u32*>(out + line * kLineBytes) = words[line];
-    }
+    MOEKERN_UNROLL
+    for (int i = 0; i < kWords; ++i) packed[i][lane] = words[i];
   }
 };
 
@@ -256,21 +248,29 @@ struct PackScalesJob {
   View scales, zeros, bounds;
 
   MOEKERN_INLINE void operator()(int expert, int panel, int group) const {
-    u32 bound = 0;
-    MOEKERN_ROLLED_ON_GPU
-    for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {
-      const auto move = [&](const View& source, const View& to) {
-        const u32 code =
-            row < from.rows ? load_code(to.type, from.cell(source, expert, row, group)) : 0;
-        store_code(to.type, Matrix::lane(to, expert, row, group), code);
-        const float value = value_of(to.type, code);
-        return is_finite(value) ? value : 0;
+    const int first = panel * kPanelRows, rows = lesser(from.rows - first, kPanelRows);
+    const auto move = [&](const View& source, const View& to) {
+      u32 peak = 0;
+      const auto copy = [&](auto tag) {
+        constexpr Element kType = decltype(tag)::kValue;
+        u32 codes[kPanelRows] = {};
+        MOEKERN_ROLLED_ON_GPU
+        for (int i = 0; i < rows; ++i)
+          codes[i] = load_code(kType, from.cell(source, expert, first + i, group));
+        u8* const cell = to.at(expert, panel, group);
+        for (int i = 0; i < kPanelRows; ++i) {
+          store_code(kType, cell + i * bytes_of(kType), codes[i]);
+          const float value = value_of(kType, codes[i]);
+          peak = greater(peak, is_finite(value) ? magnitude_bits(value) : 0);
+        }
       };
-      bound = greater(bound, magnitude_bits(move(from.scales, scales)));
-      if (!zeros) continue;
-      const float zero = move(from.zeros, zeros);
-      if (zeros.type == Element::Int8) continue;
-      bound = greater(bound, magnitude_bits(zero / middle_code(from.codes.type)));
+      with_scale_type(to.type, copy);
+      return peak;
+    };
+    u32 bound = move(from.scales, scales);
+    if (zeros) {
+      const float offset = bit_cast<float>(move(from.zeros, zeros)) / middle_code(from.codes.type);
+      if (zeros.type != Element::Int8) bound = greater(bound, bit_cast<u32>(offset));
     }
     raise_peak(bounds.as<u32>(expert), bound);
   }

@@ -58,7 +58,8 @@ class PackedBlock {
   const u8* panels_[kUnitPanels];
 };
 
-// Both decoders take one step of `pace` for each vector that they write, and return where it ends.
+// Both decoders advance `pace` by one stride for each vector that they write, and return where it
+// ends.
 
 template <class Operand, Element kElement>
 const u8* decode_packed(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block,
@@ -78,38 +79,41 @@ const u8* decode_packed(const Unit& unit, int column, int columns, DecodedBlock<
   return pace.next;
 }
 
-// Row-major weights are transposed in squares of kLanes words.
+// Eight-bit weights are row-major. They are transposed as they are, in squares of kLanes words.
 template <class Operand, Element kElement>
 const u8* decode_rows(const Unit& unit, int column, int columns, DecodedBlock<Operand>& block,
                       Pace pace) {
-  constexpr int kColumns = kLanes * Operand::kWordColumns, kBytes = bytes_of(kElement);
+  constexpr int kColumns = sizeof(Words), kQuad = Operand::kQuadWords;
   const Matrix& m = unit.matrix;
   const i64 row_stride = m.codes.stride[1], column_stride = m.codes.stride[2];
+  pace.stride *= kQuad;
   // Short runs along a row would send the hardware's prefetcher after lines that nothing needs.
-  for (int first = 0; first < round_up(columns, kPlaneColumns); first += kColumns) {
+  for (int first = 0; first < columns; first += kColumns) {
     for (int vector = 0; vector < kUnitVectors; ++vector) {
       const int row = unit.first_row + vector * kLanes, rows = lesser(m.rows - row, kLanes);
       const u8* from = m.codes.at(unit.expert, row, column + first);
       i64 stride = row_stride;
-      alignas(64) u8 gathered[kLanes][kColumns * kBytes];
-      if (rows < kLanes || columns - first < kColumns || column_stride != kBytes) {
+      alignas(64) u8 gathered[kLanes][kColumns];
+      if (rows < kLanes || columns - first < kColumns || column_stride != 1) {
         for (int r = 0; r < kLanes; ++r) {
-          const int count = r < rows ? greater(lesser(columns - first, kColumns), 0) : 0;
-          gather<kBytes>(gathered[r], from + r * row_stride, column_stride, count, kColumns);
+          const int count = r < rows ? lesser(columns - first, kColumns) : 0;
+          gather<1>(gathered[r], from + r * row_stride, column_stride, count, kColumns);
         }
-        from = gathered[0], stride = sizeof gathered[0];
+        from = gathered[0], stride = kColumns;
       }
       Words square[kLanes];
       MOEKERN_UNROLL
       for (int r = 0; r < kLanes; ++r, from += stride) {
         asm("" : "+r"(from));  // one pointer, not sixteen spilled ones
-        pace.step();
-        square[r] = Operand::template from_row<kElement>(from);
+        if (kQuad == 1) pace.step();
+        square[r] = load<Words>(from);
       }
       transpose(square);
       MOEKERN_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        block.words[first / Operand::kWordColumns + i][vector] = square[i];
+      for (int i = 0; i < kLanes * kQuad; ++i) {
+        if (kQuad > 1 && i % kQuad == 0) pace.step();
+        block.words[first / Operand::kWordColumns + i][vector] =
+            Operand::template from_bytes<kElement>(square[i / kQuad], i % kQuad);
       }
     }
   }
@@ -135,8 +139,7 @@ struct BlockScales {
     const Matrix& m = rows.matrix;
     const int first = column >> m.group_shift, groups = ((columns - 1) >> m.group_shift) + 1;
     const auto read = [&](const View& view, auto& to) {
-      with_element<Element::BF16, Element::E8M0, Element::E4M3, Element::F32, Element::F16,
-                   Element::Int8>(view.type, [&](auto tag) {
+      with_scale_type(view.type, [&](auto tag) {
         constexpr Element kType = decltype(tag)::kValue;
         for (int v = 0; v < kUnitVectors; ++v) {
           const u8* from = view.at(rows.expert, rows.panel(v / kPanelVectors), first) +

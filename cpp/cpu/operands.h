@@ -38,7 +38,15 @@ struct Float32Operand : FloatSums {
     }
   }
 
-  // kLanes adjacent words of one row of row-major weights.
+  // One of the words that four adjacent 8-bit codes make.
+  template <Element kElement>
+  MOEKERN_INLINE static Words from_bytes(Words bytes, int index) {
+    const Words codes = bytes >> 8 * index & 255;
+    return Words(is_integer(kElement) ? to_floats(codes - middle_code(kElement))
+                                      : minifloat_value<Floats>(kElement, codes));
+  }
+
+  // kLanes adjacent words of one row of plain weights.
   template <Element kElement>
   MOEKERN_INLINE static Words from_row(const u8* from) {
     return Words(load_values<kElement>(from));
@@ -61,12 +69,13 @@ struct Bfloat16Operand : FloatSums {
   }
 
   template <Element kElement>
+  MOEKERN_INLINE static Words from_bytes(Words bytes, int index) {
+    return byte_pairs<kElement>(bytes, 2 * index);
+  }
+
+  template <Element>
   MOEKERN_INLINE static Words from_row(const u8* from) {
-    if constexpr (kElement == Element::BF16) {
-      return load<Words>(from);
-    } else {
-      return code_pairs<kElement>(Words(_mm512_cvtepu8_epi16(load<__m256i>(from))));
-    }
+    return load<Words>(from);
   }
 };
 #endif
@@ -103,8 +112,8 @@ struct Int8Operand {
   }
 
   template <Element>
-  MOEKERN_INLINE static Words from_row(const u8* from) {
-    return load<Words>(from);
+  MOEKERN_INLINE static Words from_bytes(Words bytes, int) {
+    return bytes;
   }
 };
 #endif

@@ -14,8 +14,10 @@ constexpr int kStripRows = 4, kStripTokens = kAccumulators / kStripRows;
 // Of one token. A group's chunks stay in L1 while the unit's rows stream past them.
 constexpr int kChunkBytes = 4096;
 
-struct Strip {
-  const u8* weights[kStripRows];
+// A chunk of some of a unit's rows, times a group of tokens.
+struct Chunk {
+  const u8* const* weights;
+  int rows;  // a multiple of kStripRows
   const u8* const* tokens;
   i64 first_byte;  // of the chunk, in a token's row
   int vectors;
@@ -23,32 +25,37 @@ struct Strip {
 };
 
 template <class Operand, Element kElement, int kTokens>
-__attribute__((noinline)) const u8* multiply_plain_strip(const Strip& strip, Pace pace) {
+__attribute__((noinline)) const u8* multiply_chunk(const Chunk chunk, Pace pace) {
   constexpr int kWeightBytes = kLanes * Operand::kWordColumns * bytes_of(kElement);
-  const u8 *weights[kStripRows], *tokens[kTokens];
-  for (int r = 0; r < kStripRows; ++r) weights[r] = strip.weights[r];
-  for (int t = 0; t < kTokens; ++t) tokens[t] = strip.tokens[t] + strip.first_byte;
-  Floats sums[kTokens][kStripRows];
-  MOEKERN_UNROLL
-  for (int i = 0; i < kTokens * kStripRows; ++i) sums[i / kStripRows][i % kStripRows] = Floats{};
-  i64 i = 0;
-  do {
-    Words words[kTokens];
-    MOEKERN_UNROLL
-    for (int t = 0; t < kTokens; ++t) words[t] = load<Words>(tokens[t] + i * sizeof(Words));
-    MOEKERN_UNROLL
-    for (int r = 0; r < kStripRows; ++r) {
-      if (r * kWeightBytes % 64 == 0) pace.step();
-      const Words row = Operand::template from_row<kElement>(weights[r] + i * kWeightBytes);
-      MOEKERN_UNROLL
-      for (int t = 0; t < kTokens; ++t) sums[t][r] = Operand::accumulate(row, words[t], sums[t][r]);
-    }
-  } while (++i < strip.vectors);
-  float* const totals = strip.totals;
-  MOEKERN_UNROLL
+  // Side by side, the tokens need one pointer, and stay in L1 whatever their stride was.
+  Words tokens[kChunkBytes / sizeof(Words)][kTokens];
   for (int t = 0; t < kTokens; ++t) {
-    const FourFloats folded = fold_four(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
-    store(totals + t * kUnitRows, load<FourFloats>(totals + t * kUnitRows) + folded);
+    const u8* from = chunk.tokens[t] + chunk.first_byte;
+    for (int i = 0; i < chunk.vectors; ++i) tokens[i][t] = load<Words>(from + i * sizeof(Words));
+  }
+  for (int first = 0; first < chunk.rows; first += kStripRows) {
+    const u8* weights[kStripRows];
+    for (int r = 0; r < kStripRows; ++r) weights[r] = chunk.weights[first + r];
+    Floats sums[kTokens][kStripRows];
+    MOEKERN_UNROLL
+    for (int i = 0; i < kTokens * kStripRows; ++i) sums[i / kStripRows][i % kStripRows] = Floats{};
+    i64 i = 0;
+    do {
+      MOEKERN_UNROLL
+      for (int r = 0; r < kStripRows; ++r) {
+        if (r * kWeightBytes % 64 == 0) pace.step();
+        const Words row = Operand::template from_row<kElement>(weights[r] + i * kWeightBytes);
+        MOEKERN_UNROLL
+        for (int t = 0; t < kTokens; ++t)
+          sums[t][r] = Operand::accumulate(row, tokens[i][t], sums[t][r]);
+      }
+    } while (++i < chunk.vectors);
+    MOEKERN_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      float* const total = chunk.totals + t * kUnitRows + first;
+      store(total,
+            load<FourFloats>(total) + fold_four(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
+    }
   }
   return pace.next;
 }
@@ -68,23 +75,27 @@ void multiply_plain_unit(const Unit& unit, const Unit& next, const u8* const* ro
 
   for (int column = 0; column < m.columns; column += chunk) {
     const int columns = lesser(m.columns - column, chunk);
+    const int vectors = ceil_div(columns, kVectorColumns);
+    // Rows that are strided or end inside a vector are copied, a strip at a time.
     const bool in_place = columns % kVectorColumns == 0 && m.codes.stride[2] == kBytes;
-    for (int group = 0, token = 0; group < groups.count; token += groups.size(group++)) {
-      Strip strip{
-          {}, rows + token, column * bytes_of(Operand::kType), ceil_div(columns, kVectorColumns)};
-      for (int first = 0; first < kUnitRows; first += kStripRows) {
-        alignas(64) u8 gathered[kStripRows][kChunkColumns * kBytes];
-        for (int r = 0; r < kStripRows; ++r) {
-          const u8* row =
-              m.codes.at(unit.expert, lesser(unit.first_row + first + r, m.rows - 1), column);
-          if (!in_place)
-            gather<kBytes>(gathered[r], row, m.codes.stride[2], columns,
-                           strip.vectors * kVectorColumns);
-          strip.weights[r] = in_place ? row : gathered[r];
-        }
-        strip.totals = reinterpret_cast<float*>(totals + token) + first;
+    const int step = in_place ? kUnitRows : kStripRows;
+    for (int first = 0; first < kUnitRows; first += step) {
+      alignas(64) u8 gathered[kStripRows][kChunkColumns * kBytes];
+      const u8* weights[kUnitRows];
+      for (int r = 0; r < step; ++r) {
+        weights[r] =
+            m.codes.at(unit.expert, lesser(unit.first_row + first + r, m.rows - 1), column);
+        if (in_place) continue;
+        gather<kBytes>(gathered[r], weights[r], m.codes.stride[2], columns,
+                       vectors * kVectorColumns);
+        weights[r] = gathered[r];
+      }
+      for (int group = 0, token = 0; group < groups.count; token += groups.size(group++)) {
+        const Chunk piece{weights,      step,
+                          rows + token, column * bytes_of(Operand::kType),
+                          vectors,      reinterpret_cast<float*>(totals + token) + first};
         with_count<kStripTokens>(groups.size(group), [&](auto count) {
-          pace.next = multiply_plain_strip<Operand, kElement, decltype(count)::value>(strip, pace);
+          pace.next = multiply_chunk<Operand, kElement, decltype(count)::value>(piece, pace);
         });
       }
     }

@@ -29,8 +29,8 @@ def size(name: str, value: int | None) -> int:
 
 
 def per_expert(value: Any, like: Array) -> Array | None:
-    """An array as it is, and a number or a list as float32, one for each matrix of `like`."""
-    if value is None or getattr(value, "ndim", 0) > 0:
-        return value
-    shape = (len(value),) if isinstance(value, list | tuple) else like.shape[:1]
-    return frameworks.of(like).floats(value, like, shape)
+    """As float32 beside `like`. A single number stands for each of its matrices."""
+    if value is None:
+        return None
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    return frameworks.of(like).floats(value, like, shape or like.shape[:1])

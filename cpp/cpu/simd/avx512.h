@@ -14,7 +14,6 @@ namespace moekern::cpu::avx512 {
 constexpr int kLanes = 16, kAccumulators = 24;
 using Floats = float __attribute__((vector_size(64)));
 using Words = u32 __attribute__((vector_size(64)));
-using Halves = u16 __attribute__((vector_size(64)));
 
 constexpr Words kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -105,25 +104,39 @@ MOEKERN_INLINE __m512i pair_table(u32 first) {
   return __m512i(pair_bf16(value_table<kElement>(even), value_table<kElement>(even + 1)));
 }
 
-// The bf16 values of the codes in the low bits of each half of a word. Only codes of eight bits
-// need the rest of the half cleared.
+// The bf16 values of the sub-byte codes in the low bits of each half of a word.
 template <Element kElement>
 MOEKERN_INLINE Words code_pairs(Words codes) {
-  const __m512i index = __m512i(codes);
-  if constexpr (bits_of(kElement) <= 4) {
-    return Words(_mm512_permutexvar_epi16(index, pair_table<kElement>(0)));
-  } else if constexpr (bits_of(kElement) == 6) {
+  const __m512i index = __m512i(codes), low = pair_table<kElement>(0);
+  if (bits_of(kElement) <= 4) return Words(_mm512_permutexvar_epi16(index, low));
+  return Words(_mm512_permutex2var_epi16(low, index, pair_table<kElement>(32)));
+}
+
+// The bf16 values of bytes `first` and `first + 1` of each word.
+template <Element kElement>
+MOEKERN_INLINE Words byte_pairs(Words bytes, u32 first) {
+  const Words byte_index = kLaneIndex % 4 * 4 + first;
+  if constexpr (kElement == Element::Int8) {
+    // Under these upper bytes, a code is a float of 2^23 + code.
+    const auto value = [&](u32 byte) {
+      const __m512i raised =
+          _mm512_mask_shuffle_epi8(_mm512_set1_epi32(0x4b000000), 0x1111111111111111,
+                                   __m512i(bytes), __m512i(byte_index + byte));
+      return __m512i(Floats(raised) - (0x1p23f + middle_code(kElement)));
+    };
     return Words(
-        _mm512_permutex2var_epi16(pair_table<kElement>(0), index, pair_table<kElement>(32)));
-  } else if constexpr (kElement == Element::Int8) {
-    return pair_bf16(value_table<kElement>(codes), value_table<kElement>(codes >> 16));
+        _mm512_permutex2var_epi16(value(0), __m512i(kLaneIndex * 0x20002 + 0x210001), value(1)));
   } else {
-    // Normal numbers only move their bits; a table covers the subnormal ones.
-    const Halves magnitude = Halves(codes) & 0x7f;
-    const Halves small = Halves(_mm512_permutexvar_epi16(index, pair_table<kElement>(0)));
-    Halves value = magnitude < 8 ? small : (magnitude << 4) + u16(120 << 7);
-    value = magnitude == 0x7f ? value | u16(0x7fc0) : value;
-    return Words(value | (Halves(codes) << 8 & u16(0x8000)));
+    // Each half gets its code twice: the low copy indexes a table, and the high one has the sign.
+    const __m512i codes =
+        _mm512_shuffle_epi8(__m512i(bytes), __m512i(byte_index * 0x01010101 + 0x01010000));
+    const auto look_up = [&](u32 from) {
+      return _mm512_permutex2var_epi16(pair_table<kElement>(from), codes,
+                                       pair_table<kElement>(from + 32));
+    };
+    const __mmask32 upper = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+    return Words(_mm512_mask_blend_epi16(upper, look_up(0), look_up(64))) |
+           (Words(codes) & 0x80008000);
   }
 }
 

@@ -13,8 +13,6 @@
 #define MOEKERN_ISA portable
 #endif
 
-#define MOEKERN_UNROLL _Pragma("GCC unroll 32")
-
 namespace moekern::cpu::MOEKERN_ISA {
 
 using FourFloats = float __attribute__((vector_size(16)));

@@ -29,7 +29,9 @@ def describe(array: Array) -> _core.Tensor:
     shape = [int(size) for size in array.shape]
     strides = [int(stride) * array.element_size() for stride in array.stride()]
     address = array.data_ptr() if type(array) in (Tensor, torch.nn.Parameter) else 0
-    return _core.Tensor(_dtype_name(array), shape, array.device.index, address, strides)
+    return _core.Tensor(
+        _dtype_name(array), shape, array.device.index if array.is_cuda else None, address, strides
+    )
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
