@@ -1,9 +1,11 @@
 """Generate text with a real model, on transformers' own experts and on moekern's."""
 
 import argparse
+import copy
 import statistics
 import time
 from collections.abc import Callable
+from pydoc_data.topics import topics  # prose that every Python has
 from typing import Any
 
 import torch
@@ -11,40 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moekern.hf
 
-PROMPT_TOKENS = 512
+PREFILL_TOKENS, ROUNDS = 512, 5
 
 
-def seconds(call: Callable[[], Any]) -> float:
+def seconds(function: Callable[..., torch.Tensor], *arguments: Any) -> float:
     start = time.perf_counter()
-    call().flatten()[-1].item()  # waits for the device
+    function(*arguments).flatten()[-1].item()  # waits for the device
     return time.perf_counter() - start
-
-
-def report(
-    label: str, model: Any, tokenizer: Any, args: argparse.Namespace, text: Any, baseline: Any
-) -> None:
-    chat = [{"role": "user", "content": args.prompt}]
-    prompt = tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt"
-    ).to(args.device)
-
-    def generate(count: int) -> Any:
-        return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)
-
-    answer = tokenizer.decode(generate(args.tokens)[0, -args.tokens :], skip_special_tokens=True)
-    decode = statistics.median(
-        seconds(lambda: generate(args.tokens + 1)) - seconds(lambda: generate(1)) for _ in range(3)
-    )
-    prefill = statistics.median(
-        seconds(lambda: model(text, logits_to_keep=1).logits) for _ in range(3)
-    )
-    predicted = model(text).logits.float().log_softmax(-1)
-    divergence = (baseline.exp() * (baseline - predicted)).sum(-1).mean()
-    print(
-        f"{label:24} decode {args.tokens / decode:6.1f} tokens/s"
-        f"   prefill {text.numel() / prefill:7.0f} tokens/s"
-        f"   KL from eager {divergence:.4f}\n    {answer!r}"
-    )
 
 
 @torch.inference_mode()
@@ -56,25 +31,48 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.bfloat16, experts_implementation="eager"
-    )
-    model.to(args.device)
-    from pydoc_data.topics import topics  # prose that every Python has
-
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    chat = [{"role": "user", "content": args.prompt}]
+    prompt = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    ).to(args.device)
     text = (
         tokenizer(topics["execmodel"], return_tensors="pt")
-        .input_ids[:, :PROMPT_TOKENS]
+        .input_ids[:, :PREFILL_TOKENS]
         .to(args.device)
     )
-    baseline = model(text).logits.float().log_softmax(-1)
 
-    for name in ("eager", "grouped_mm", "moekern"):
-        model.set_experts_implementation(name)
-        report(f"{name}, bf16", model, tokenizer, args, text, baseline)
-    moekern.hf.quantize(model, "int4", group_size=32)
-    report("moekern, int4", model, tokenizer, args, text, baseline)
+    dense: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    quantized = copy.deepcopy(dense.to(args.device))
+    moekern.hf.quantize(quantized, "int4", group_size=32)
+    cases = [("eager", "bf16"), ("grouped_mm", "bf16"), ("moekern", "bf16"), ("moekern", "int4")]
+
+    def select(implementation: str, format: str) -> Any:
+        model = quantized if format == "int4" else dense
+        model.set_experts_implementation(implementation)
+        return model
+
+    def generate(model: Any, count: int) -> Any:
+        return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+
+    def time_once(model: Any) -> tuple[float, float]:
+        decode = seconds(generate, model, args.tokens + 1) - seconds(generate, model, 1)
+        prefill = seconds(lambda: model(text, logits_to_keep=1).logits)
+        return args.tokens / decode, text.numel() / prefill
+
+    # The cases take turns, so that a busy moment of the machine does not fall on one alone.
+    rounds = [{case: time_once(select(*case)) for case in cases} for _ in range(ROUNDS)]
+    baseline = select(*cases[0])(text).logits.float().log_softmax(-1)
+    for case in cases:
+        model = select(*case)
+        decode, prefill = (statistics.median(r[case][i] for r in rounds) for i in range(2))
+        predicted = model(text).logits.float().log_softmax(-1)
+        divergence = (baseline.exp() * (baseline - predicted)).sum(-1).mean()
+        print(
+            f"{', '.join(case):17} decode {decode:6.1f} tokens/s   prefill {prefill:7.0f} tokens/s"
+            f"   KL from eager {divergence:.4f}"
+        )
+        print("   ", repr(tokenizer.decode(generate(model, args.tokens)[0, -args.tokens :])))
 
 
 if __name__ == "__main__":

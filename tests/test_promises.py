@@ -268,3 +268,11 @@ def test_weights_beyond_4_gib(device, tokens):
     large = dataclasses.replace(small, fc1=last_of_many(small.fc1), fc2=last_of_many(small.fc2))
     assert large.fc1.nbytes == 2**33
     assert_same_bits(mk.fused_moe(x, large, weights, ids + 4095), check(device, call))
+
+
+def test_wide_layers_give_the_same_bits(device):
+    """On the CPU, FC1's output for this batch takes several waves."""
+    call = make_call(
+        make_experts(shape=(3, 64, 4096), weight_input=True, biases=(True, False)), 300
+    )
+    assert_same_bits(device.fused_moe(*rows_of(call, slice(290, 300))), check(device, call)[290:])

@@ -42,6 +42,7 @@ enum Counter { kTileCount = 0, kNextItem = 32, kTileProgress = 64 };
 
 struct Sorting {
   int* token_of_row = nullptr;
+  int* route_of_row = nullptr;  // on the CPU only
   int* row_of_route = nullptr;  // -1 where the id is outside the layer
   Tile* tiles = nullptr;
   int* counters = nullptr;

@@ -54,7 +54,9 @@ inline int sort_routes(const LayerCall& call) {
   }
   for (int route = 0; route < call.routes(); ++route) {
     int& row = s.row_of_route[route];
-    if (row >= 0) row = next_row[row]++, s.token_of_row[row] = route / call.top_k;
+    if (row < 0) continue;
+    row = next_row[row]++;
+    s.route_of_row[row] = route, s.token_of_row[row] = route / call.top_k;
   }
   return tiles;
 }
@@ -83,20 +85,20 @@ inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, con
 }
 
 // Threads claim units, so even one expert is shared by all of them.
-inline void project(const LayerCall& call, const Projection& p, int tiles, int threads) {
-  const bool fc1 = &p == &call.fc1, by_token = fc1 && !call.input_per_row();
+inline void project(const LayerCall& call, int fc, const Tile* tiles, int tile_count, int threads) {
+  const Projection& p = call.projection(fc);
+  const bool fc1 = fc == kFc1, by_token = fc1 && !call.input_per_row();
   const UnitKernel multiply = unit_kernel(p.input.type, p.weights.element());
   const int units = ceil_div(p.weights.rows, kUnitRows);
   const auto unit_at = [&](i64 index) {
-    return Unit{p.weights, call.sorting.tiles[index / units].expert,
-                int(index % units) * kUnitRows};
+    return Unit{p.weights, tiles[index / units].expert, int(index % units) * kUnitRows};
   };
-  share_work(threads, i64(tiles) * units, 1, [&](WorkQueue& queue) {
+  share_work(threads, i64(tile_count) * units, 1, [&](WorkQueue& queue) {
     const u8* rows[kTileTokens];
     UnitSums totals[kTileTokens];
     const Tile* gathered = nullptr;
     for (Range range = queue.claim(); range;) {
-      const Tile& tile = call.sorting.tiles[range.begin / units];
+      const Tile& tile = tiles[range.begin / units];
       for (int t = 0; gathered != &tile && t < tile.rows; ++t) {
         const int row = tile.first_row + t;
         rows[t] = p.input.row(by_token ? call.sorting.token_of_row[row] : row);
@@ -113,32 +115,38 @@ inline void project(const LayerCall& call, const Projection& p, int tiles, int t
 
 inline void run_layer(const LayerCall& call) {
   const int threads = thread_count();
-  const auto for_each_row = [&](int count, i64 values_per_row, auto visit) {
+  const auto for_each = [&](int first, int end, i64 values_each, auto visit) {
     constexpr i64 kWorthAThread = 1 << 14;
-    parallel_for(threads, count, ceil_div(kWorthAThread, values_per_row), [&](Range range) {
-      for (int i = range.begin; i < range.end; ++i) visit(i);
+    parallel_for(threads, end - first, ceil_div(kWorthAThread, values_each), [&](Range range) {
+      for (int i = range.begin; i < range.end; ++i) visit(first + i);
     });
   };
-  const auto for_each_route = [&](i64 values_per_row, auto visit) {
-    for_each_row(call.routes(), values_per_row, [&](int route) {
-      if (const int row = call.sorting.row_of_route[route]; row >= 0) visit(route, row);
-    });
+  const Tile* const tiles = call.sorting.tiles;
+  const int tile_count = sort_routes(call);
+  const auto end_of = [&](int tile) {
+    return tile < 0 ? 0 : tiles[tile].first_row + tiles[tile].rows;
   };
-  const int tiles = sort_routes(call);
+
   if (call.input_per_row()) {
-    for_each_route(call.hidden(), [&](int route, int row) {
+    for_each(0, end_of(tile_count - 1), call.hidden(), [&](int row) {
+      const int route = call.sorting.route_of_row[row];
       stage_input(call, route / call.top_k, call.expert_of(route), row);
     });
   } else {
-    for_each_row(call.tokens, call.hidden(),
-                 [&](int token) { stage_input(call, token, 0, token); });
+    for_each(0, call.tokens, call.hidden(), [&](int token) { stage_input(call, token, 0, token); });
   }
-  project(call, call.fc1, tiles, threads);
-  for_each_route(2 * call.inner(),
-                 [&](int route, int row) { stage_intermediate(call, route, row); });
-  project(call, call.fc2, tiles, threads);
-  for_each_row(call.tokens, i64(call.hidden()) * call.top_k,
-               [&](int token) { combine_token(call, token); });
+  LayerCall wave = call;
+  for (int first = 0, end = 0; first < tile_count; first = end) {
+    const int first_row = tiles[first].first_row;
+    while (end < tile_count && end_of(end) - first_row <= wave_rows(call.fc1.output.stride)) ++end;
+    wave.fc1.output.data = call.fc1.output.row(-first_row);
+    project(wave, kFc1, tiles + first, end - first, threads);
+    for_each(first_row, end_of(end - 1), 2 * call.inner(),
+             [&](int row) { stage_intermediate(wave, row); });
+  }
+  project(call, kFc2, tiles, tile_count, threads);
+  for_each(0, call.tokens, i64(call.hidden()) * call.top_k,
+           [&](int token) { combine_token(call, token); });
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA

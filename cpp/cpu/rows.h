@@ -112,8 +112,9 @@ inline void stage_input(const LayerCall& call, int token, int expert, int row) {
 }
 
 // From FC1's raw output to FC2's input.
-inline void stage_intermediate(const LayerCall& call, int route, int row) {
-  const int expert = call.expert_of(route), inner = call.inner();
+inline void stage_intermediate(const LayerCall& call, int row) {
+  const int route = call.sorting.route_of_row[row], expert = call.expert_of(route),
+            inner = call.inner();
   const Activation& activation = call.activation;
   const ActivationValues values = activation.values(expert);
   const float weight = call.input_weight(route);

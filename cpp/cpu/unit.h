@@ -6,6 +6,7 @@
 #include "core/matrix.h"
 #include "cpu/prefetch.h"
 #include "cpu/simd/simd.h"
+#include "cpu/staging.h"
 
 namespace moekern::cpu::MOEKERN_ISA {
 
@@ -13,7 +14,7 @@ namespace moekern::cpu::MOEKERN_ISA {
 constexpr int kUnitRows = 64, kUnitPanels = kUnitRows / kPanelRows,
               kUnitVectors = kUnitRows / kLanes;
 constexpr int kGroupTokens = 6;  // tokens that share each load of weights
-constexpr int kTileTokens = 20 * kGroupTokens;
+static_assert(kTileTokens % kGroupTokens == 0);
 
 using UnitSums = Floats[kUnitVectors];
 

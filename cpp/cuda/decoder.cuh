@@ -39,8 +39,13 @@ struct Decoder {
     return kEntryBytes > 0 && !kFixedGroup && m.groups() == 1 && !m.zeros;
   }
 
-  MOEKERN_DEVICE static float bound(const Matrix& m, int expert) {
-    return kScaling == Scaling::None || scales_last(m) ? 1 : __ldcg(m.scale_bounds + expert);
+  MOEKERN_DEVICE static ExpertScales expert_scales(const Matrix& m, int expert) {
+    ExpertScales s{1, {1, 1}};
+    if (kScaling == Scaling::None) return s;
+    if (!scales_last(m)) s.bound = __ldcg(m.scale_bounds + expert);
+    for (int half = 0; half < 2 && m.global_scale; ++half)
+      s.global[half] = __ldcg(&m.global_scale.as<float>(expert, half));
+    return s;
   }
   MOEKERN_DEVICE static int gain(float bound) {
     return max(min(kTop - 1 - exponent_of(bound), 127), -126);

@@ -71,6 +71,12 @@ inline int find_decoder(const Matrix& m, Element operand) {
   return -1;
 }
 
+// What applies to all of an expert's matrix. It is fetched ahead of the weights: behind them, a
+// load takes microseconds.
+struct ExpertScales {
+  float bound, global[2];
+};
+
 // Bytes of one group of a panel's scales or zeros.
 MOEKERN_INLINE int cell_bytes(const View& view) { return view ? int(view.stride[2]) : 0; }
 

@@ -2,39 +2,38 @@
 #pragma once
 
 #include "core/layer.h"
+#include "cuda/decoder_list.h"
 #include "cuda/ptx/pairs.cuh"
 
 namespace moekern::cuda {
 
 // For one row of the weights.
 struct Finish {
-  float factor = 0, bias = 0;
-
-  Finish() = default;
-  // Where the activation has its own pass, that pass adds FC1's bias.
-  MOEKERN_DEVICE Finish(const LayerCall& call, int fc, int expert, int row, float unscale) {
-    const Projection& p = call.projection(fc);
-    if (row >= p.weights.rows) return;
-    factor = unscale * p.weights.row_factor(expert, row);
-    if (fc == kFc2 || call.fused_activation) bias = p.bias.load_or(0, expert, row);
-  }
+  float factor, bias;
 
   MOEKERN_DEVICE float operator()(float sum) const { return fmaf(sum, factor, bias); }
 };
 
+// Where the activation has its own pass, that pass adds FC1's bias.
+MOEKERN_DEVICE float bias_of(const LayerCall& call, int fc, int expert, int row) {
+  return fc == kFc2 || call.fused_activation ? call.projection(fc).bias.load_or(0, expert, row) : 0;
+}
+
 // For the rows row_at(0), row_at(1) ... that the decoder D has multiplied.
 template <class D, int kRows, class RowAt>
 MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, int fc, int expert,
-                                int gain, RowAt row_at) {
+                                const ExpertScales& scales, RowAt row_at) {
   const Projection& p = call.projection(fc);
   const Matrix& m = p.weights;
-  for (Finish& each : finish) each.factor = D::undo(gain), each.bias = 0;
-  if (!p.bias && !m.global_scale && !D::scales_last(m)) return;
+  const float undo = D::undo(D::gain(scales.bound));
+  for (Finish& each : finish) each = {undo * scales.global[0], 0};
+  if (!p.bias && scales.global[0] == scales.global[1] && !D::scales_last(m)) return;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const int row = min(row_at(i), m.rows - 1);
-    finish[i] = Finish(call, fc, expert, row,
-                       finish[i].factor * (D::scales_last(m) ? D::only_scale(m, expert, row) : 1));
+    const float own = D::scales_last(m) ? D::only_scale(m, expert, row) : 1;
+    finish[i] = {undo * own * (row < m.rows / 2 ? scales.global[0] : scales.global[1]),
+                 bias_of(call, fc, expert, row)};
   }
 }
 

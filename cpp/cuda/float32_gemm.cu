@@ -55,7 +55,9 @@ __global__ __launch_bounds__(kThreads) void float32_kernel(const __grid_constant
     __syncthreads();
   }
 
-  const Finish finish(call, fc, tile.expert, first_row + row, 1);
+  if (first_row + row >= m.rows) return;
+  const Finish finish{m.row_factor(tile.expert, first_row + row),
+                      bias_of(call, fc, tile.expert, first_row + row)};
 #pragma unroll
   for (int t = 0; t < kThreadTokens; ++t) {
     const int token = first_token + t * kTokenStep;

@@ -80,24 +80,20 @@ MOEKERN_DEVICE bool is_used(const u8* routes, int column) {
   return column == 0 || routes[column] != routes[0];
 }
 
-// A lane's share of the tiles' scale bounds. Each warp asks for its own before it asks for any
-// weights: behind those, a load takes microseconds.
+// Thread i fetches the scales of tile i before any weights are requested, and shares them after.
 template <class D>
-class Bounds {
+class TileScales {
  public:
-  MOEKERN_DEVICE explicit Bounds(const Matrix& m) {
-    for (int i = 0; i < 2; ++i) {
-      const int tile = 32 * i + lane_index();
-      bound_[i] = tile < control().tiles ? D::bound(m, control().expert[tile]) : 1;
-    }
+  MOEKERN_DEVICE explicit TileScales(const Matrix& m) {
+    if (threadIdx.x < control().tiles) scales_ = D::expert_scales(m, control().expert[threadIdx.x]);
   }
 
-  MOEKERN_DEVICE int gain(int tile) const {
-    return D::gain(__shfl_sync(kAllLanes, tile < 32 ? bound_[0] : bound_[1], tile));
+  MOEKERN_DEVICE void share() const {
+    if (threadIdx.x < kStreamRoutes) control().scales[threadIdx.x] = scales_;
   }
 
  private:
-  float bound_[2];
+  ExpertScales scales_{};
 };
 
 // Copies one row to shared memory, with zeros after it. `thread` is one of `threads` that do so.
@@ -133,21 +129,22 @@ MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, Divisor top_k, bool by_tok
 // Runs this warp's tasks. Calls store(tile, panel, sums) with the finished sums of each.
 template <class D, class Store>
 MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& shape,
-                              const Tasks& tasks, PanelStream<D>& stream, const Bounds<D>& bounds,
-                              bool by_token, Store store) {
+                              const Tasks& tasks, PanelStream<D>& stream, bool by_token,
+                              Store store) {
   const StreamControl& c = control();
   const int lane = lane_index();
 #pragma unroll 1
   for (int task = tasks.begin + warp_index(); task < tasks.end; task += shape.warps) {
-    const int tile = tasks.tile(task), panel = tasks.panel(task, tile), gain = bounds.gain(tile);
+    const int tile = tasks.tile(task), panel = tasks.panel(task, tile);
     const int row = panel * kPanelRows + lane / 4 * 2, route = c.routes[tile][lane % 8];
     const int input = by_token ? shape.top_k.quotient(route) : route;
     Finish finish[2];
-    finish_rows<D>(finish, call, fc, c.expert[tile], gain, [&](int i) { return row + i; });
+    finish_rows<D>(finish, call, fc, c.expert[tile], c.scales[tile],
+                   [&](int i) { return row + i; });
     float sum[4] = {};
     stream.accumulate(
         sum, shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16,
-        gain);
+        D::gain(c.scales[tile].bound));
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)
         sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);
@@ -192,7 +189,7 @@ __global__ void __maxnreg__(64)
   if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
-  const Bounds<D> bounds(m);
+  const TileScales<D> scales(m);
   // A block takes consecutive tasks, so it meets few experts and needs few tokens.
   const int total = warp_uniform(control().tiles) * shape.tasks_per_tile.value,
             teams = (total + 1) >> 1;
@@ -214,36 +211,36 @@ __global__ void __maxnreg__(64)
   }
   commit_copies();
   PanelStream<D> stream(m, shape, control(), tasks);
+  scales.share();
   wait_for_committed_copies();
   __syncthreads();
   // FC2 reads the ids as soon as it starts, so it may not before the wait above. Any earlier than
   // here, and its weights would overtake ours.
   let_next_kernel_start();
 
-  run_tasks(call, kFc1, shape, tasks, stream, bounds, by_token,
-            [&](int tile, int row, float (&sum)[4]) {
-              if (D::kOperand != Element::BF16 || !call.fused_activation) {
-                for (int i = 0; i < 2; ++i) {
-                  const u8* routes = control().routes[tile];
-                  const int column = lane_index() % 4 * 2 + i;
-                  if (is_used(routes, column))
-                    call.fc1.output.row<float2>(routes[column])[row / 2] = {sum[i], sum[i + 2]};
-                }
-                return;
-              }
-              float4 up = {sum[2], sum[3], 0, 0};  // as it lies when interleaved
-              if (paired) {
-                const int warp = warp_index();
-                float4& passed =
-                    reinterpret_cast<float4*>(shared + shape.sums_at)[warp / 2 * 32 + lane_index()];
-                sync_warps(1 + warp / 2, 2);
-                if (warp % 2) passed = {sum[0], sum[1], sum[2], sum[3]};
-                sync_warps(1 + warp / 2, 2);
-                if (warp % 2) return;
-                up = passed;
-              }
-              store_activated(call, tile, row, sum, {up.x, up.y, up.z, up.w});
-            });
+  run_tasks(call, kFc1, shape, tasks, stream, by_token, [&](int tile, int row, float (&sum)[4]) {
+    if (D::kOperand != Element::BF16 || !call.fused_activation) {
+      for (int i = 0; i < 2; ++i) {
+        const u8* routes = control().routes[tile];
+        const int column = lane_index() % 4 * 2 + i;
+        if (is_used(routes, column))
+          call.fc1.output.row<float2>(routes[column])[row / 2] = {sum[i], sum[i + 2]};
+      }
+      return;
+    }
+    float4 up = {sum[2], sum[3], 0, 0};  // as it lies when interleaved
+    if (paired) {
+      const int warp = warp_index();
+      float4& passed =
+          reinterpret_cast<float4*>(shared + shape.sums_at)[warp / 2 * 32 + lane_index()];
+      sync_warps(1 + warp / 2, 2);
+      if (warp % 2) passed = {sum[0], sum[1], sum[2], sum[3]};
+      sync_warps(1 + warp / 2, 2);
+      if (warp % 2) return;
+      up = passed;
+    }
+    store_activated(call, tile, row, sum, {up.x, up.y, up.z, up.w});
+  });
 }
 
 template <class D>
@@ -261,12 +258,13 @@ __global__ void __maxnreg__(64)
   if (threadIdx.x < 32) group_into_tiles(call, routes);
   __syncthreads();
 
-  const Bounds<D> bounds(m);
+  const TileScales<D> scales(m);
   const Divisor panels = shape.tasks_per_tile;
   const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
   const Tasks tasks{0,    warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1,
                     false};
   PanelStream<D> stream(m, shape, c, tasks);
+  scales.share();
   const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
   wait_for_previous_kernel();
   request_inputs(call.fc2, shape, wanted);
@@ -276,18 +274,17 @@ __global__ void __maxnreg__(64)
   __syncthreads();
 
   float* outputs = reinterpret_cast<float*>(shared + shape.sums_at);  // [route][column]
-  run_tasks(
-      call, kFc2, shape, tasks, stream, bounds, false, [&](int tile, int row, float (&sum)[4]) {
-        for (int i = 0; i < 2; ++i) {
-          const int column = lane_index() % 4 * 2 + i;
-          float2 pair = {sum[i], sum[i + 2]};
-          // Rounded as the tiled kernel has to round it.
-          if (call.fc2.output.type == Element::BF16)
-            pair = Bf16Pairs::unpack(Bf16Pairs::pack(pair.x, pair.y));
-          float* to = outputs + c.routes[tile][column] * columns + row - first_panel * kPanelRows;
-          if (is_used(c.routes[tile], column)) *reinterpret_cast<float2*>(to) = pair;
-        }
-      });
+  run_tasks(call, kFc2, shape, tasks, stream, false, [&](int tile, int row, float (&sum)[4]) {
+    for (int i = 0; i < 2; ++i) {
+      const int column = lane_index() % 4 * 2 + i;
+      float2 pair = {sum[i], sum[i + 2]};
+      // Rounded as the tiled kernel has to round it.
+      if (call.fc2.output.type == Element::BF16)
+        pair = Bf16Pairs::unpack(Bf16Pairs::pack(pair.x, pair.y));
+      float* to = outputs + c.routes[tile][column] * columns + row - first_panel * kPanelRows;
+      if (is_used(c.routes[tile], column)) *reinterpret_cast<float2*>(to) = pair;
+    }
+  });
   __syncthreads();
 
 #pragma unroll 1

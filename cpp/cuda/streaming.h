@@ -23,6 +23,7 @@ struct StreamControl {
   u64 barriers[kStreamWarps][kStreamDepth];
   u8 routes[kStreamRoutes][kStreamTileRows];  // of each tile; spare columns repeat the first
   int expert[kStreamRoutes];
+  ExpertScales scales[kStreamRoutes];
   int8_t tile_of_route[kStreamRoutes];  // -1 where the id is outside the layer
   float weight_of_route[kStreamRoutes];
   int tiles;

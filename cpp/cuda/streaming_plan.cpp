@@ -27,8 +27,9 @@ class ShapePlanner {
       tasks_ = tiles * shape_.tasks_per_tile.value;
     }
     shape_.top_k = Divisor(call.top_k);
-    // As few rounds of tasks as possible, all of them full.
-    shape_.warps = round_up(ceil_div(tasks_, ceil_div(tasks_, kStreamWarps)), team);
+    // As few rounds of tasks as possible, all of them full. Warps come in pairs, which also gives
+    // every tile a thread.
+    shape_.warps = round_up(ceil_div(tasks_, ceil_div(tasks_, kStreamWarps)), 2);
 
     const int inputs = fc == kFc2 || call.input_per_row() ? call.routes() : call.tokens;
     const DecoderKind& kind = kDecoders[find_decoder(m_, call.projection(fc).input.type)];

@@ -257,7 +257,7 @@ MOEKERN_DEVICE void store_results(const LayerCall& call, const Job& job, const S
                 job.first_row + first_token,
                 job.rows - first_token,
                 job.slice * kSliceRows + pair_row(false, 0, g)};
-  finish_rows<D>(d.finish, call, job.fc, job.expert, job.gain, [&](int i) {
+  finish_rows<D>(d.finish, call, job.fc, job.expert, job.scales, [&](int i) {
     const int row = pair_row(is_paired(call, job.fc), i / 2, g) + i % 2;
     return box_row(call, job.fc, job.slice, row / kBoxRows) + row % kBoxRows;
   });
@@ -285,17 +285,13 @@ MOEKERN_DEVICE void consume(const LayerCall& call, const Control& control, Ring 
   for (;;) {
     barrier_wait_watched(ring.full(), ring.parity);
     // In uniform registers, the job costs the K loop none of its own.
-    const Job& posted = control.job[ring.stage];
-    const Job job{warp_uniform(posted.fc),        warp_uniform(posted.expert),
-                  warp_uniform(posted.first_row), warp_uniform(posted.rows),
-                  warp_uniform(posted.slice),     warp_uniform(posted.gain),
-                  warp_uniform(posted.signal)};
+    const Job job = warp_uniform(control.job[ring.stage]);
     if (job.fc == kExit) {
       if (lane_index() == 0) barrier_arrive(ring.empty());
       return;
     }
     const Matrix& m = call.projection(job.fc).weights;
-    StageWeights<D> weights(m, ring, is_paired(call, job.fc), job.gain);
+    StageWeights<D> weights(m, ring, is_paired(call, job.fc), D::gain(job.scales.bound));
     Sums<D> sums = {};  // all of it: an undefined tail would stay live across the loop and spill
     multiply<D, width_for(kHopper, D::kAllWidths, 1)>(sums, weights, ring, job.rows,
                                                       ceil_div(m.columns, Stage<D>::kColumns));

@@ -23,7 +23,8 @@ struct Stage {
 
 // What the consumers are to do; it travels with the first stage of a slice.
 struct Job {
-  int fc, expert, first_row, rows, slice, gain;
+  int fc, expert, first_row, rows, slice;
+  ExpertScales scales;
   int signal;  // the counter to raise once the result is stored, or 0
 };
 
@@ -229,7 +230,8 @@ MOEKERN_DEVICE void load_item(const LayerCall& call, Control& control, Ring& rin
   const Matrix& m = call.projection(item.fc).weights;
   const int4 stored = __ldcg(reinterpret_cast<const int4*>(call.sorting.tiles + item.tile));
   const Tile tile{warp_uniform(stored.x), stored.y, warp_uniform(stored.z)};
-  const int gain = D::gain(D::bound(m, tile.expert)), progress = kTileProgress + item.tile;
+  const ExpertScales scales = D::expert_scales(m, tile.expert);
+  const int progress = kTileProgress + item.tile;
   const bool both = shape.first_fc != shape.last_fc;
   const TokenLoader<D> tokens(call, item.fc, tile);
   if (both && item.fc == kFc2)
@@ -244,7 +246,7 @@ MOEKERN_DEVICE void load_item(const LayerCall& call, Control& control, Ring& rin
       if (column == 0 && threadIdx.x == 0) {
         const int signal = both && item.fc == kFc1 ? progress : 0;
         control.job[ring.stage] = {item.fc, tile.expert, tile.first_row, tile.rows,
-                                   slice,   gain,        signal};
+                                   slice,   scales,      signal};
       }
       __syncwarp();
       weights.fetch(ring, column);

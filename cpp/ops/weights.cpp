@@ -42,8 +42,8 @@ View check_zeros(Checker& check, Format format, Text name, const DLTensor* zeros
 View check_global_scale(Checker& check, Text name, const DLTensor* scale, i64 matrices, i64 rows,
                         i64 parts) {
   if (!scale) return {};
-  if (scale->ndim == 1) return check.floats(name, scale, {{"E", matrices}});
-  View view = check.floats(name, scale, {{"E", matrices}, {"", parts}});
+  if (scale->ndim == 1) return check.exactly(kFloat32, name, scale, {{"E", matrices}});
+  View view = check.exactly(kFloat32, name, scale, {{"E", matrices}, {"", parts}});
   TVM_FFI_CHECK(parts == rows || rows % parts == 0, ValueError)
       << check.op() << name << " cannot split " << rows << " rows into " << parts
       << " equal ranges";

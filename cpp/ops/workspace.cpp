@@ -18,12 +18,19 @@ constexpr int kMaxChunkRoutes = 1 << 17;
 Workspace::Workspace(const LayerCall& call, i64 tokens, bool cuda, bool holds_x)
     : cuda_(cuda), holds_x_(holds_x) {
   LayerCall scratch = call;
-  // Sizes are linear in the tokens, apart from padding and the tile list, which `fixed` covers.
-  const i64 fixed = 16 * kAlignment + 20 * (call.experts() + kTileProgress);
-  const i64 sample = kAlignment, per_token = ceil_div(lay_out(scratch, sample, 0), sample);
-  const i64 most = lesser<i64>(((cuda ? kCudaBudget : kCpuBudget) - fixed) / per_token,
-                               kMaxChunkRoutes / greater(call.top_k, 1));
-  const i64 capacity = greater<i64>(lesser(tokens, most), 1);
+  // The most tokens that fit the budget; nearly every call fits whole.
+  i64 most = lesser<i64>(tokens, kMaxChunkRoutes / greater(call.top_k, 1));
+  const auto fits = [&](i64 count) {
+    return lay_out(scratch, count, 0) + kAlignment <= (cuda ? kCudaBudget : kCpuBudget);
+  };
+  if (!fits(most)) {
+    i64 too_many = most;
+    for (most = 0; too_many - most > 1;) {
+      const i64 middle = (most + too_many) / 2;
+      (fits(middle) ? most : too_many) = middle;
+    }
+  }
+  const i64 capacity = greater<i64>(most, 1);
   bytes_ = lay_out(scratch, capacity, 0) + kAlignment;
   chunk_tokens_ = tokens > capacity ? ceil_div(tokens, ceil_div(tokens, capacity)) : capacity;
 }
@@ -44,6 +51,7 @@ i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
   const i64 routes = i64(tokens) * call.top_k;
   const int tiles = most_tiles(routes, call.experts(), kSmallestTileLimit);
   take(call.sorting.token_of_row, routes);
+  if (!cuda_) take(call.sorting.route_of_row, routes);
   take(call.sorting.row_of_route, routes);
   take(call.sorting.tiles, tiles);
   take(call.sorting.counters, kTileProgress + tiles);
@@ -59,8 +67,11 @@ i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
     p->output.stride = padded(p->output, p->weights.rows);
   }
   // FC1's raw output is dead before FC2 writes.
-  const i64 raw_stride = call.fused_activation ? 0 : call.fc1.output.stride;
-  take(call.fc2.output.data, routes * greater(raw_stride, call.fc2.output.stride));
+  const i64 raw_stride = call.fc1.output.stride;
+  const i64 raw_rows = call.fused_activation ? 0
+                       : cuda_               ? routes
+                                             : lesser<i64>(routes, cpu::wave_rows(raw_stride));
+  take(call.fc2.output.data, greater(raw_rows * raw_stride, routes * call.fc2.output.stride));
   call.fc1.output.data = call.fc2.output.data;
   return end - base;
 }

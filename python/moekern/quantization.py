@@ -26,7 +26,7 @@ class Codes(Pytree):
     zeros : array, optional
         Shaped like `scales`: uint8 zero points, or floating-point offsets.
     global_scale : array, optional
-        A factor for the matrix, or `[rows]` of them.
+        A float32 factor for the matrix, or `[rows]` of them.
     columns : int, optional
         The length of a row, if the last byte is not full.
     group_size : int, optional

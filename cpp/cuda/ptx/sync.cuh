@@ -18,7 +18,15 @@ constexpr int kSpinLimit = 1 << 26;
 
 MOEKERN_DEVICE int lane_index() { return threadIdx.x % 32; }
 // Tells the compiler that a value is the same across the warp, so it can use uniform registers.
-MOEKERN_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+template <class T>
+MOEKERN_DEVICE T warp_uniform(T value) {
+  u32 words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (u32& word : words) word = __shfl_sync(kAllLanes, word, 0);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
 MOEKERN_DEVICE int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
 MOEKERN_DEVICE bool elect_one() {

@@ -21,7 +21,7 @@ struct Weights {
   const DLTensor* data = nullptr;
   const DLTensor* scales = nullptr;
   const DLTensor* zeros = nullptr;         // uint8 zero points, or floating-point offsets
-  const DLTensor* global_scale = nullptr;  // [E], or [E, 2] for the two halves of the rows
+  const DLTensor* global_scale = nullptr;  // float32 [E], or [E, 2] for two halves of the rows
   const DLTensor* scale_bounds = nullptr;  // float32 [E]
   Format format = Format::Plain;
   int64_t rows = 0, columns = 0;  // N and K
@@ -45,7 +45,7 @@ struct Codes {
   const DLTensor* codes = nullptr;
   const DLTensor* scales = nullptr;  // [B, N or fewer, groups], or swizzled [B, bytes]
   const DLTensor* zeros = nullptr;   // shaped like `scales`; uint8 zero points or float offsets
-  const DLTensor* global_scale = nullptr;  // [B], [B, 2], or [B, N] for one per row
+  const DLTensor* global_scale = nullptr;  // float32 [B], [B, 2], or [B, N] for one per row
   Format format = Format::Plain;
   int64_t columns = kImplied, group_size = kImplied;
   ScaleLayout scale_layout = ScaleLayout::LINEAR;
