@@ -1,5 +1,6 @@
 """A SwiGLU layer of integer weights as ONNX Runtime's QMoE operator, on the CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,12 @@ import torch
 from torch import Tensor
 
 import moekern as mk
+
+
+@functools.cache
+def _start_thread_pool() -> None:
+    """Pools of their own would spin while the next copy of the layer runs."""
+    onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
 
 
 def _interleaved(rows: Tensor) -> Tensor:
@@ -82,13 +89,12 @@ class QMoE:
         )
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
+        _start_thread_pool()
+        options.use_per_session_threads = False
         self.values = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in self.tensors.values()]
         options.add_external_initializers(list(self.tensors), self.values)
         if precision == "fp16":
             options.add_session_config_entry("ep.cpu.qmoe_deferred_scale", "1")
-        # Otherwise the threads of one copy of the layer spin while the next copy runs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         return onnxruntime.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
