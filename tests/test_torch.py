@@ -100,6 +100,11 @@ def test_experts_are_pytrees(torch_front):
     assert_matches_reference(mk.fused_moe(x, copy, weights, ids), call)
 
 
+def test_a_lazily_negated_view(torch_front):
+    x, *rest = torch_front.put(make_call(make_experts(), 5, dtype="float32"))
+    assert_same_bits(mk.fused_moe(torch.complex(x, x).conj().imag, *rest), mk.fused_moe(-x, *rest))
+
+
 def test_flush_to_zero_on_the_calling_thread_changes_nothing():
     x, experts, weights, ids = make_call(
         make_experts("float32", activation=mk.ActivationType.Identity), 40, dtype="float32"

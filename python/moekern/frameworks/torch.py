@@ -46,10 +46,11 @@ _EAGER = Eager(
 
 
 def _needs_dispatcher(arrays: Any) -> bool:
-    """Whether anything is watching. If not, the dispatcher only costs microseconds."""
+    """Whether anything is watching, or x is not plain memory. Otherwise it only costs time."""
     if is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
         return True
-    if type(arrays[0]) is not Tensor or arrays[0].is_meta or torch._C._is_tracing():
+    first = arrays[0]
+    if type(first) is not Tensor or first.is_meta or first.is_neg() or torch._C._is_tracing():
         return True
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays)
 
