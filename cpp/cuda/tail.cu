@@ -193,6 +193,7 @@ __global__ __launch_bounds__(kMostThreads,
 // In one shot, every rank sends a token's row to all, and all add them. In two, the ranks take a
 // token each, add its rows and send the sum to all, which moves 2 / ranks of the bytes. Either way
 // rows are added in the order of the ranks, so all get the same bits.
+template <class Rows>
 __global__ __launch_bounds__(kMostThreads,
                              1) void peers_kernel(const __grid_constant__ TailCall call,
                                                   bool two_shots) {
@@ -206,7 +207,7 @@ __global__ __launch_bounds__(kMostThreads,
 #pragma unroll 1
     for (int i = 0; i < tokens; ++i) {
       prefetch_inputs(call, first + i);
-      const Run own = own_sum<AnyRows>(call, first + i);
+      const Run own = own_sum<Rows>(call, first + i);
 #pragma unroll 1
       for (int rank = i; rank < (two_shots ? i + 1 : ranks); ++rank) exchange.send(rank, own);
     }
@@ -224,7 +225,7 @@ __global__ __launch_bounds__(kMostThreads,
     for (int i = 0; i < tokens; ++i) {
       if (two_shots) total = exchange.received(i);
       if (!met) total = filled_with(NAN);
-      finish<AnyRows>(call, first + i, total);
+      finish<Rows>(call, first + i, total);
     }
   }
   pad_scales(call);
@@ -243,26 +244,32 @@ bool has_dense_rows(const TailCall& call) {
   return dense && is_dense(call.x, 2);
 }
 
+template <class Rows>
 void launch_one_rank(const Launcher& launch, const TailCall& call, int threads) {
-  constexpr i64 kBytesAhead = 8 << 20;  // well within L2
+  constexpr i64 kBytesAhead = 2 << 20;  // any further, and results push some out of L2
   const i64 token_bytes = i64(call.columns) * bytes_of(call.x.type) * (call.terms + 1);
-  const auto kernel = !has_dense_rows(call)        ? one_rank_kernel<AnyRows>
-                      : call.type == Element::BF16 ? one_rank_kernel<DenseRows<Element::BF16>>
-                                                   : one_rank_kernel<DenseRows<Element::F16>>;
-  launch(kernel, {call.tokens, threads}, call, int(kBytesAhead / greater(token_bytes, i64(1))) + 1);
+  launch(one_rank_kernel<Rows>, {call.tokens, threads}, call,
+         int(kBytesAhead / greater(token_bytes, i64(1))) + 1);
+}
+
+template <class Rows>
+void launch_tail(const Launcher& launch, const TailCall& call) {
+  constexpr i64 kMostOneShotBytes = 1 << 20;
+  const int threads = round_up(ceil_div(call.columns, kRunWidth), 32), ranks = call.peers.ranks;
+  if (ranks == 1) return launch_one_rank<Rows>(launch, call, threads);
+  const bool two_shots =
+      ranks > 2 &&
+      i64(call.tokens) * call.columns * bytes_of(call.type) * ranks > kMostOneShotBytes;
+  const int rounds = greater(ceil_div(call.tokens, two_shots ? ranks : 1), 1);
+  launch(peers_kernel<Rows>, {lesser(rounds, call.peers.blocks), threads}, call, two_shots);
 }
 
 }  // namespace
 
 void run_job(const Launcher& launch, const TailCall& call) {
-  constexpr i64 kMostOneShotBytes = 1 << 20;
-  const int threads = round_up(ceil_div(call.columns, kRunWidth), 32), ranks = call.peers.ranks;
-  if (ranks == 1) return launch_one_rank(launch, call, threads);
-  const bool two_shots =
-      ranks > 2 &&
-      i64(call.tokens) * call.columns * bytes_of(call.type) * ranks > kMostOneShotBytes;
-  const int rounds = greater(ceil_div(call.tokens, two_shots ? ranks : 1), 1);
-  launch(peers_kernel, {lesser(rounds, call.peers.blocks), threads}, call, two_shots);
+  if (!has_dense_rows(call)) return launch_tail<AnyRows>(launch, call);
+  if (call.type == Element::BF16) return launch_tail<DenseRows<Element::BF16>>(launch, call);
+  launch_tail<DenseRows<Element::F16>>(launch, call);
 }
 
 }  // namespace moekern::cuda
