@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from . import options
@@ -128,7 +127,7 @@ class SplitExperts:
 
     def rebalance(self) -> None:
         """Put the experts with the highest `counts` on the GPU. A tie moves nothing."""
-        on_cpu = self._cpu_ids[:-1] >= 0
+        on_cpu = self._cpu_ids.numpy()[:-1] >= 0
         self.place(np.lexsort((on_cpu, -self.counts))[: self.capacity])
 
     def __call__(
@@ -158,49 +157,58 @@ class SplitExperts:
             return on_gpu(self._resident, self._slots)
 
         streams = self.stream_from is not None and len(x) >= self.stream_from
-        if not streams:
-            host_x = x.detach().to("cpu", non_blocking=True)
-            host_weights = topk_weights.detach().to("cpu", non_blocking=True)
-        ids = topk_indices.cpu()  # waits for those too, but not for the GPU's half
+        ids, *inputs = (
+            tensor.detach().to("cpu", non_blocking=True)
+            for tensor in ((topk_indices,) if streams else (topk_indices, x, topk_weights))
+        )
+        # The GPU's half is launched while the copies travel, and only they are waited for.
+        copied = torch.cuda.current_stream(self.device).record_event() if self._pinned else None
         y = on_gpu(self._resident, self._slots)
-        chosen = np.minimum(ids.numpy().view(np.uint32), count)
+        if copied:
+            copied.synchronize()
 
         if streams:
             total = y.float()
             for wave, slots in self._waves():
                 total += on_gpu(wave, slots)
             y = total.to(y.dtype)
-        elif (cpu_ids := self._cpu_ids[chosen]).max(initial=-1) >= 0:
-            rest = torch.empty_like(host_x, pin_memory=self._pinned)
-            routes = host_weights, torch.from_numpy(cpu_ids)
-            fused_moe(host_x, self.experts, *routes, activation_quant=activation_quant, out=rest)
-            y.add_(rest.to(self.device, non_blocking=True))
         else:
-            y.add_(0.0)  # turns -0 into 0, as in a batch that does use the CPU
+            host_x, host_weights = inputs
+            rest = fused_moe(
+                host_x,
+                self.experts,
+                host_weights,
+                ids,
+                activation_quant=activation_quant,
+                expert_map=self._cpu_ids,
+                out=torch.empty_like(host_x, pin_memory=self._pinned),
+            )
+            y.add_(rest.to(self.device, non_blocking=True))
         # Last, while the result travels.
+        chosen = np.minimum(ids.numpy().view(np.uint32), count)
         self.counts += np.bincount(chosen.ravel(), minlength=count + 1)[:count]
         return y
 
-    def _table(self, slot_of: dict[int, int]) -> NDArray[np.int32]:
-        """From ids to slots, or to -1. The extra entry serves every id outside the layer."""
+    def _table(self, slot_of: dict[int, int]) -> Tensor:
+        """From ids to slots, or to -1. The extra entry keeps it from being empty."""
         table = np.full(len(self.counts) + 1, -1, np.int32)
         table[list(slot_of)] = list(slot_of.values())
-        return table
+        return torch.from_numpy(table)
 
     def _publish(self, slot_of: dict[int, int]) -> None:
-        slots = torch.from_numpy(self._table(slot_of)).to(self.device)
+        slots = self._table(slot_of).to(self.device)
         cpu_ids = self._table({i: i for i in range(len(self.counts)) if i not in slot_of})
         self._slot_of, self._slots, self._cpu_ids = slot_of, slots, cpu_ids
 
     def _waves(self) -> Iterable[tuple[Experts, Tensor]]:
         """The CPU's experts, on the GPU. One wave is gathered while the one before it travels."""
-        ids = np.flatnonzero(self._cpu_ids >= 0)
+        ids = np.flatnonzero(self._cpu_ids.numpy() >= 0)
         size = max(_STREAMED_BYTES // self._expert_bytes, 1)
         for wave in np.split(ids, range(size, len(ids), size)):
             staged = self._stage(torch.from_numpy(wave))
             table = self._table({int(index): slot for slot, index in enumerate(wave)})
             # This copy waits for the wave before, so pinned memory does not pile up.
-            slots = torch.from_numpy(table).to(self.device)
+            slots = table.to(self.device)
             yield map_arrays(lambda a: a.to(self.device, non_blocking=True), staged), slots
 
     def _stage(self, ids: Tensor) -> Experts:
