@@ -58,7 +58,17 @@ MOEKERN_INLINE constexpr ElementTraits traits(Element element) {
       return {8};
   }
 }
-MOEKERN_INLINE constexpr int bits_of(Element element) { return traits(element).bits; }
+
+// For an element known only at run time, a GPU would take the switch above through two jump tables.
+constexpr u64 kBitsLessOne = [] {
+  u64 nibbles = 0;
+  for (int i = 1; i <= int(Element::Factored16); ++i)
+    nibbles |= u64(traits(Element(i)).bits - 1) << 4 * i;
+  return nibbles;
+}();
+MOEKERN_INLINE constexpr int bits_of(Element element) {
+  return element == Element::F32 ? 32 : int(kBitsLessOne >> 4 * int(element) & 15) + 1;
+}
 MOEKERN_INLINE constexpr int bytes_of(Element element) { return bits_of(element) / 8; }
 MOEKERN_INLINE constexpr bool is_plain(Element element) { return element <= Element::BF16; }
 MOEKERN_INLINE constexpr bool is_packed(Element element) { return bits_of(element) < 8; }
