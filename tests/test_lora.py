@@ -128,6 +128,21 @@ def test_chunks_keep_their_adapters(device):
     )
 
 
+@pytest.mark.parametrize(("tokens", "adapters"), [(45, 40), (700, 3), (700, 1)])
+def test_routes_that_share_their_matrices_get_the_bits_of_one_alone(device, tokens, adapters):
+    experts = make_experts(shape=(5, 192, 96))
+    call, lora = make_call(experts, tokens), make_lora(experts, (16, 24), adapters=adapters)
+    call[3][::7, 1] = -1
+    indices = np.random.default_rng(3).integers(-1, adapters, tokens, dtype=np.int32)
+    y = device.fused_moe(*call, lora=lora, lora_indices=indices)
+    expected = mk.reference.fused_moe(*call, lora=lora, lora_indices=indices)
+    assert row_errors(y, expected).max() <= TOLERANCE["bfloat16"]
+    for row in range(0, tokens, 23):
+        alone = slice(row, row + 1)
+        part = device.fused_moe(*rows_of(call, alone), lora=lora, lora_indices=indices[alone])
+        assert_same_bits(part, y[alone])
+
+
 def test_refusals():
     experts = make_experts()
     call, lora, indices = make_call(experts, 2), make_lora(experts), make_indices(2)

@@ -31,11 +31,19 @@ struct Adapters {
   }
 };
 
-// What the activation's pass needs. The last product, with FC2's B, is a BgmvCall.
+// Routes that share an expert and an adapter, and so read their matrices once.
+constexpr int kGroupRoutes = 8;
+struct RouteGroup {
+  int expert, adapter, size;
+  int routes[kGroupRoutes], rows[kGroupRoutes];  // the last repeats, if there are fewer
+};
+
 struct LayerAdapters {
   View indices;  // [token]
-  Adapters fc1_a, fc1_b, fc2_a;
-  float* shrunk = nullptr;  // [route][FC2's rank]
+  Adapters fc1_a, fc1_b, fc2_a, fc2_b;
+  float* shrunk = nullptr;       // on the CPU: [route][FC2's rank]
+  u8* deltas = nullptr;          // on a GPU: FC2's, laid out as its output
+  RouteGroup* groups = nullptr;  // on a GPU
 
   // Returns -1 for a token without one.
   MOEKERN_INLINE int adapter_of(int token) const {
@@ -70,8 +78,6 @@ struct BgmvCall {
   View topk_indices, topk_weights, lora_indices;
   View out;  // [token][slot][row]
   bool sums = false;
-  // The sum is added to the layer's result. All else that it reads was written before FC2 began.
-  bool follows_layer = false;
   ExpertIds ids;
 
   MOEKERN_INLINE int adapter_of(int token) const {

@@ -39,12 +39,13 @@ struct Projection {
   Rows output;
 };
 
-// Indices into Sorting::counters, a cache line apart. Each tile has one from kTileProgress on.
-enum Counter { kTileCount = 0, kNextItem = 32, kTileProgress = 64 };
+// Indices into Sorting::counters. Those that blocks contend for are a cache line apart, and each
+// tile has one from kTileProgress on.
+enum Counter { kTileCount = 0, kRowCount = 1, kGroupCount = 2, kNextItem = 32, kTileProgress = 64 };
 
 struct Sorting {
   int* token_of_row = nullptr;
-  int* route_of_row = nullptr;  // on the CPU only
+  int* route_of_row = nullptr;  // on a GPU, only with adapters
   int* row_of_route = nullptr;  // -1 where the id is outside the layer
   Tile* tiles = nullptr;
   int* counters = nullptr;

@@ -1,75 +1,100 @@
 // Products of an adapter's matrices with one vector.
 #pragma once
 
-#include <utility>
-
 #include "core/layer.h"
-#include "cpu/simd/simd.h"
 #include "cpu/threads.h"
+#include "cpu/unit.h"
 
 namespace moekern::cpu::MOEKERN_ISA {
 
-// Zeros from `count` on.
-template <Element kType>
-MOEKERN_INLINE Floats load_some(const u8* from, i64 stride, int count) {
-  if (count >= kLanes && stride == bytes_of(kType)) return load_values<kType>(from);
-  u8 padded[sizeof(Floats)] = {};
-  for (int i = 0; i < lesser(count, kLanes); ++i)
-    memcpy(padded + i * bytes_of(kType), from + i * stride, bytes_of(kType));
-  return load_values<kType>(padded);
+constexpr int kProductColumns = 1024;  // of x that are widened at a time
+constexpr int kShortColumns = 32;
+
+// Rows that are strided or end inside a vector are copied.
+template <Element kType, int kRows, int kColumns>
+class RowBlock {
+ public:
+  MOEKERN_INLINE RowBlock(const SmallMatrix& m, int row, int column, int columns, int padded)
+      : data(m.values.at(row, column)), stride(m.values.stride[0]) {
+    if (row + kRows <= m.rows && columns == padded && m.values.stride[1] == kBytes) return;
+    for (int r = 0; r < kRows; ++r) {
+      gather<kBytes>(copy_[r], m.values.at(lesser(row + r, m.rows - 1), column), m.values.stride[1],
+                     columns, padded);
+    }
+    data = copy_[0], stride = sizeof copy_[0];
+  }
+
+  const u8* data;
+  i64 stride;
+
+ private:
+  static constexpr int kBytes = bytes_of(kType);
+  u8 copy_[kRows][kColumns * kBytes];
+};
+
+template <class Vector>
+MOEKERN_INLINE void add_to_rows(Vector sums, float* out, int out_step, int rows) {
+  constexpr int kRows = sizeof sums / sizeof(float);
+  if (rows >= kRows && out_step == 1) return store(out, load<Vector>(out) + sums);
+  for (int r = 0; r < lesser(rows, kRows); ++r) out[r * out_step] += sums[r];
 }
 
-// The sums of adjacent lanes: those of `low`, then those of `high`.
-template <size_t... kLane>
-MOEKERN_INLINE Floats add_neighbours(Floats low, Floats high, std::index_sequence<kLane...>) {
-  return __builtin_shuffle(low, high, Words{2 * kLane...}) +
-         __builtin_shuffle(low, high, Words{2 * kLane + 1 ...});
+// With the lanes along the rows.
+template <Element kType>
+void add_long_rows(const SmallMatrix& m, int column, int columns, const Floats* input, float weight,
+                   float* out, int out_step) {
+  const int vectors = ceil_div(columns, kLanes);
+  for (int row = 0; row < m.rows; row += 4) {
+    const RowBlock<kType, 4, kProductColumns> block(m, row, column, columns, vectors * kLanes);
+    Floats sums[4] = {};
+    for (int v = 0; v < vectors; ++v) {
+      MOEKERN_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        const u8* const from = block.data + r * block.stride + v * kLanes * bytes_of(kType);
+        if (r % 2 == v % 2) __builtin_prefetch(from + 4 * block.stride, 0, 2);
+        sums[r] = multiply_add(load_values<kType>(from), input[v], sums[r]);
+      }
+    }
+    add_to_rows(fold_four(sums[0], sums[1], sums[2], sums[3]) * weight, out + row * out_step,
+                out_step, m.rows - row);
+  }
+}
+
+// With a row in each lane, since adding up the lanes would cost more than the products.
+inline void add_short_bf16_rows(const SmallMatrix& m, const float* input, float weight, float* out,
+                                int out_step) {
+  const int padded = round_up(m.columns, kLanes);
+  for (int row = 0; row < m.rows; row += kLanes) {
+    const RowBlock<Element::BF16, kLanes, kShortColumns> block(m, row, 0, m.columns, padded);
+    prefetch(block.data + 4 * kLanes * block.stride, 2 * kLanes * padded);
+    Floats even = {}, odd = {};
+    for (int column = 0; column < padded; column += kLanes) {
+      Words pairs[kLanes / 2];
+      load_transposed(block.data + 2 * column, block.stride, pairs);
+      MOEKERN_UNROLL
+      for (int i = 0; i < kLanes / 2; ++i) {
+        const float* const two = input + column + 2 * i;
+        even = multiply_add(Floats(pairs[i] << 16), splat<Floats>(two[0]), even);
+        odd = multiply_add(Floats(pairs[i] & 0xffff0000), splat<Floats>(two[1]), odd);
+      }
+    }
+    add_to_rows((even + odd) * weight, out + row * out_step, out_step, m.rows - row);
+  }
 }
 
 // Adds `weight` times the product with x to `out`.
 inline void add_product(const SmallMatrix& m, const View& x, float weight, float* out,
                         int out_step = 1) {
-  constexpr int kBlock = 1024;  // columns of x that are widened at a time
-  Floats input[kBlock / kLanes];
-  for (int first = 0; first < m.columns; first += kBlock) {
-    const int columns = lesser(m.columns - first, kBlock), vectors = ceil_div(columns, kLanes);
-    input[vectors - 1] = Floats{};
-    load_run(x.type, x.at(first), x.stride[0], columns, reinterpret_cast<float*>(input));
+  Floats input[kProductColumns / kLanes];
+  float* const values = reinterpret_cast<float*>(input);
+  for (int first = 0; first < m.columns; first += kProductColumns) {
+    const int columns = lesser(m.columns - first, kProductColumns);
+    input[(columns - 1) / kLanes] = Floats{};
+    load_run(x.type, x.at(first), x.stride[0], columns, values);
+    if (m.values.type == Element::BF16 && m.columns <= kShortColumns)
+      return add_short_bf16_rows(m, values, weight, out, out_step);
     with_plain(m.values.type, [&](auto tag) {
-      constexpr Element kType = decltype(tag)::kValue;
-      const i64 row_stride = m.values.stride[0], stride = m.values.stride[1];
-      for (int row = 0; row < m.rows; row += kLanes) {
-        const int rows = lesser(m.rows - row, kLanes);
-        Floats sums[kLanes] = {};
-        for (int v = 0; v < vectors; ++v) {
-          const u8* from = m.values.at(row, first + v * kLanes);
-          const int count = columns - v * kLanes;
-          if (rows == kLanes && count >= kLanes && stride == bytes_of(kType)) {
-            MOEKERN_UNROLL
-            for (int r = 0; r < kLanes; ++r)
-              sums[r] = multiply_add(load_values<kType>(from + r * row_stride), input[v], sums[r]);
-          } else {
-            Floats loaded[kLanes] = {};
-            for (int r = 0; r < rows; ++r)
-              loaded[r] = load_some<kType>(from + r * row_stride, stride, count);
-            MOEKERN_UNROLL
-            for (int r = 0; r < kLanes; ++r) sums[r] = multiply_add(loaded[r], input[v], sums[r]);
-          }
-        }
-        MOEKERN_UNROLL
-        for (int left = kLanes / 2; left > 0; left /= 2) {
-          MOEKERN_UNROLL
-          for (int i = 0; i < left; ++i)
-            sums[i] =
-                add_neighbours(sums[2 * i], sums[2 * i + 1], std::make_index_sequence<kLanes>{});
-        }
-        const Floats totals = sums[0] * weight;
-        if (rows == kLanes && out_step == 1) {
-          store(out + row, load<Floats>(out + row) + totals);
-        } else {
-          for (int r = 0; r < rows; ++r) out[(row + r) * out_step] += totals[r];
-        }
-      }
+      add_long_rows<decltype(tag)::kValue>(m, first, columns, input, weight, out, out_step);
     });
   }
 }
@@ -86,7 +111,8 @@ inline void add_first_delta(const LayerCall& call, int token, int adapter, int e
   }
 }
 
-inline void run_bgmv(const BgmvCall& call) {
+// With `adds`, tokens that have an adapter add their result to what `out` holds.
+inline void run_bgmv(const BgmvCall& call, bool adds = false) {
   constexpr int kRows = 512;  // of the result at a time
   constexpr i64 kWorthAThread = 1 << 16;
   const Adapters& m = call.matrices;
@@ -101,11 +127,10 @@ inline void run_bgmv(const BgmvCall& call) {
                              rows = lesser(m.rows - first, kRows);
                    const int token = index / outputs % call.tokens, first_slot = index % outputs;
                    const int adapter = call.adapter_of(token);
-                   if (adapter < 0 && call.follows_layer) continue;
+                   if (adapter < 0 && adds) continue;
                    u8* const to = call.out.at(token, first_slot, first);
                    float totals[kRows] = {};
-                   if (call.follows_layer)
-                     load_run(call.out.type, to, call.out.stride[2], rows, totals);
+                   if (adds) load_run(call.out.type, to, call.out.stride[2], rows, totals);
                    for (int slot = first_slot; adapter >= 0 && slot < first_slot + slots; ++slot) {
                      const int expert = call.expert_of(token, slot);
                      if (expert < 0) continue;
@@ -115,6 +140,18 @@ inline void run_bgmv(const BgmvCall& call) {
                    store_run(call.out.type, to, call.out.stride[2], rows, totals);
                  }
                });
+}
+
+// The second half of FC2's delta, to the layer's result.
+inline void add_last_delta(const LayerCall& call) {
+  const i64 route_bytes = call.lora.fc2_b.columns * sizeof(float);
+  const View shrunk{reinterpret_cast<u8*>(call.lora.shrunk),
+                    {call.top_k * route_bytes, route_bytes, sizeof(float)}};
+  const View out{call.out.data, {call.out.stride[0], 0, call.out.stride[1]}, call.out.type};
+  run_bgmv({call.lora.fc2_b, call.tokens, call.top_k, shrunk, call.topk_indices,
+            call.weight_input ? View{} : call.topk_weights, call.lora.indices, out, /*sums=*/true,
+            call.ids},
+           /*adds=*/true);
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA

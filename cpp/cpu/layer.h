@@ -108,6 +108,7 @@ inline void run_layer(const LayerCall& call) {
     return for_each(0, call.routes(), 1, [&](int route) { clear_skipped(call, route); });
   project(call, kFc2, tiles, threads);
   combine();
+  if (call.lora.indices) add_last_delta(call);
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA

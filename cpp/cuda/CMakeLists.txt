@@ -20,7 +20,7 @@ add_library(moekern_ampere OBJECT tiled.cu streaming.cu)
 set_target_properties(moekern_ampere PROPERTIES CUDA_ARCHITECTURES "80-real;80-virtual")
 
 add_library(moekern_cuda MODULE
-  bgmv.cu combine.cu device.cpp encode.cu float32_gemm.cu jobs.cu plugin.cpp route.cu rows.cu sort.cu streaming_plan.cpp tail.cu tiled_plan.cpp
+  adapted.cu bgmv.cu combine.cu device.cpp encode.cu float32_gemm.cu jobs.cu plugin.cpp route.cu rows.cu sort.cu streaming_plan.cpp tail.cu tiled_plan.cpp
   tuning.cpp)
 target_include_directories(moekern_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(moekern_hopper PRIVATE moekern_core)

@@ -58,23 +58,29 @@ MOEKERN_DEVICE void add_values(const LayerCall& call, int token, int column, Val
 
 template <void (*kAdd)(const LayerCall&, int, int, Values&)>
 __global__ __launch_bounds__(kThreads) void combine_kernel(const __grid_constant__ LayerCall call,
-                                                           int first_token, int tokens) {
+                                                           int first_token, int tokens,
+                                                           bool deltas) {
   const u32 index = blockIdx.x * kThreads + threadIdx.x,
             per_token = ceil_div(call.hidden(), kWidth);
   const int token = first_token + index / per_token, column = index % per_token * kWidth;
   if (call.stage == Stage::Combine) wait_for_previous_kernel();
   let_next_kernel_start();
   if (token >= first_token + tokens) return;
+  if (deltas && call.lora.adapter_of(token) < 0) return wait_for_previous_kernel();
   Values sum = {};
   kAdd(call, token, column, sum);
-  if (u8* out = call.out_row(token))
-    store_values(call.out.type, out + column * call.out.stride[1], call.out.stride[1],
-                 call.hidden() - column, sum);
+  u8* const out = call.out_row(token);
+  if (!out) return;
+  const View to{out + column * call.out.stride[1], {call.out.stride[1]}, call.out.type};
+  if (deltas) {
+    Values before;
+    load_values(to.type, to.data, to.stride[0], call.hidden() - column, before);
+    for (int c = 0; c < kWidth; ++c) sum[c] += before[c];
+  }
+  store_values(to.type, to.data, to.stride[0], call.hidden() - column, sum);
 }
 
-}  // namespace
-
-void combine(const Launcher& launch, const LayerCall& call) {
+void sum_rows(const Launcher& launch, const LayerCall& call, bool deltas) {
   const Rows& rows = call.fc2.output;
   const bool vectors = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
                        rows.stride % (kWidth * bytes_of(rows.type)) == 0;
@@ -84,8 +90,18 @@ void combine(const Launcher& launch, const LayerCall& call) {
   const int per_token = ceil_div(call.hidden(), kWidth), most = (1 << 30) / per_token;
   for (int first = 0; first < call.tokens; first += most) {
     const int tokens = lesser(call.tokens - first, most);
-    launch(kernel, {ceil_div(tokens * per_token, kThreads), kThreads}, call, first, tokens);
+    launch(kernel, {ceil_div(tokens * per_token, kThreads), kThreads}, call, first, tokens, deltas);
   }
+}
+
+}  // namespace
+
+void combine(const Launcher& launch, const LayerCall& call) { sum_rows(launch, call, false); }
+
+void add_deltas(const Launcher& launch, const LayerCall& call) {
+  LayerCall of_deltas = call;
+  of_deltas.fc2.output.data = call.lora.deltas;
+  sum_rows(launch, of_deltas, true);
 }
 
 }  // namespace moekern::cuda

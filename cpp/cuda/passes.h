@@ -15,6 +15,13 @@ void sort_routes(const Launcher& launch, const LayerCall& call, int limit);
 void stage_input(const Launcher& launch, const LayerCall& call);
 void stage_intermediate(const Launcher& launch, const LayerCall& call);
 
+// With adapters. Sorted routes may be grouped, and get FC2's delta with the activation. For others,
+// adapt_fc2 finds it beside FC2.
+void group_routes(const Launcher& launch, const LayerCall& call);
+void activate_with_adapters(const Launcher& launch, const LayerCall& call);
+void adapt_fc2(const Launcher& launch, const LayerCall& call);
+void add_deltas(const Launcher& launch, const LayerCall& call);
+
 void multiply_float32(const Launcher& launch, const LayerCall& call, int fc, int limit);
 
 // Adds each token's experts in the order of their slots.

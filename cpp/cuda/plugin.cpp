@@ -18,6 +18,10 @@ class Schedule {
     for (int fc : {kFc1, kFc2})
       decoders_[fc] = find_decoder(call.projection(fc).weights, call.projection(fc).input.type);
     streaming_ = plan_streaming(call, device);
+    // Fewer routes seldom share both an expert and an adapter.
+    grouped_ = call.lora.indices && !streaming_ &&
+               call.routes() > i64(call.experts()) * call.lora.fc1_a.adapters;
+    if (!grouped_) call_.lora.groups = nullptr;
     const View& x = call.x;
     const bool as_it_is = !call.fc1.rounding && x.type == call.fc1.input.type;
     x_in_place_ = call.reads_x_in_place() && (as_it_is || (streaming_ && call.in_fp8()));
@@ -69,17 +73,24 @@ class Schedule {
       call_.sorting = {};
     } else {
       step("sort", [&](const Launcher& launch) { sort_routes(launch, call_, limit * cluster); });
+      if (grouped_) pass("group by adapter", group_routes);
     }
     if (call_.stage != Stage::Fc2 && !x_in_place_) pass("stage x", stage_input);
     if (!streaming && call_.fused_activation && decoders_[kFc1] == decoders_[kFc2]) {
       gemm(kFc1, kFc2);
     } else {
       if (call_.stage != Stage::Fc2) gemm(kFc1, kFc1);
-      if (!call_.fused_activation) pass("activate", stage_intermediate);
+      if (call_.lora.indices) {
+        pass("adapters and activate", activate_with_adapters);
+      } else if (!call_.fused_activation) {
+        pass("activate", stage_intermediate);
+      }
       if (call_.stage == Stage::Fc1) return;
       gemm(kFc2, kFc2);
     }
     if (!streaming) pass("combine", combine);
+    if (call_.lora.indices && streaming) pass("adapters", adapt_fc2);
+    if (call_.lora.indices) pass("add deltas", add_deltas);
   }
 
  private:
@@ -91,7 +102,7 @@ class Schedule {
   const Device& device_;
   int decoders_[2];
   std::optional<StreamPlan> streaming_;
-  bool x_in_place_;
+  bool grouped_, x_in_place_;
 };
 
 class CudaBackend final : public Backend {

@@ -76,14 +76,16 @@ __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ 
     next.x += rows;
   }
   if (route == kThreads - 1) {
-    s.counters[kTileCount] = next.y;
-    s.counters[kNextItem + kFc1] = s.counters[kNextItem + kFc2] = 0;
+    s.counters[kTileCount] = next.y, s.counters[kRowCount] = next.x;
+    s.counters[kGroupCount] = s.counters[kNextItem + kFc1] = s.counters[kNextItem + kFc2] = 0;
   }
   __syncthreads();
 
   if (route >= call.routes()) return;
   const int row = s.row_of_route[route] = own < 0 ? -1 : atomicAdd(earlier + own, 1);
-  if (row >= 0) s.token_of_row[row] = route / call.top_k;
+  if (row < 0) return;
+  s.token_of_row[row] = route / call.top_k;
+  if (s.route_of_row) s.route_of_row[row] = route;
 }
 
 // A block for each expert, and one for the routes to skip.

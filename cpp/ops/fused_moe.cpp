@@ -1,7 +1,6 @@
 #include <sstream>
 
 #include "ops/layer.h"
-#include "ops/lora.h"
 
 namespace moekern {
 namespace {
@@ -51,7 +50,6 @@ void fused_moe(const Batch& batch, const Experts& experts, const DLTensor& out,
     }
     if (!runs_no_expert(call)) {
       check.run(call, stream, batch.pdl);
-      if (call.lora.indices) check.run(last_product(call, layer.fc2_b()), stream, batch.pdl);
     } else if (call.stage == Stage::Fc1) {
       check.run(FillJob{{call.tokens, call.top_k, call.inner()}, call.intermediate, {}}, stream,
                 batch.pdl);

@@ -149,7 +149,7 @@ Layer::Layer(Checker& check, const Batch& batch, const Experts& experts)
   if (batch.slots) call.out_rows = check.exactly(kInt32, "slots", batch.slots, {tokens});
   call.top_k = slots.size;
   call.ids = check_ids(check, "expert_map", batch.expert_map);
-  fc2_b_ = check_lora(check, batch, tokens, call);
+  check_lora(check, batch, tokens, call);
   check.range("tuning", tuning_, 0, INT64_MAX);
   call.batch_invariant = batch.batch_invariant;
   check_rounding(check, batch.activation_quant, quantized, call);

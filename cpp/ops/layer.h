@@ -23,8 +23,6 @@ class Layer {
   const Workspace& workspace() const { return workspace_; }
   const CodeMatrix& quantized_x() const { return quantized_x_; }
 
-  const Adapters& fc2_b() const { return fc2_b_; }
-
   void attach(const DLTensor& out, const DLTensor& memory);
 
   // The device's work for a range of tokens that fits the workspace. A quantized x has to be
@@ -37,7 +35,6 @@ class Layer {
   i64 tokens_, tuning_;
   Workspace workspace_;
   CodeMatrix quantized_x_;
-  Adapters fc2_b_;
 };
 
 }  // namespace moekern

@@ -18,11 +18,11 @@ Adapters check_adapters(Checker& check, const char* name, const DLTensor* tensor
 
 }  // namespace
 
-Adapters check_lora(Checker& check, const Batch& batch, Axis tokens, LayerCall& call) {
+void check_lora(Checker& check, const Batch& batch, Axis tokens, LayerCall& call) {
   const Lora& given = batch.lora;
   if (!given.fc1_a && !given.fc1_b && !given.fc2_a && !given.fc2_b) {
     check.absent("lora_indices", batch.lora_indices, "without lora");
-    return {};
+    return;
   }
   if (batch.stage != Stage::Whole) check.absent("lora", &given, "with a single stage");
   LayerAdapters& lora = call.lora;
@@ -39,31 +39,12 @@ Adapters check_lora(Checker& check, const Batch& batch, Axis tokens, LayerCall& 
       check_adapters(check, "lora.fc1_a", given.fc1_a,
                      {adapters, experts, {two ? "2*R" : "R", two ? 2 * rank : rank}, hidden},
                      gated ? ", or have 2*R rows" : "");
-  const Adapters fc2_b =
+  const Adapters& fc2_b = lora.fc2_b =
       check_adapters(check, "lora.fc2_b", given.fc2_b, {adapters, experts, hidden, {"R"}});
   lora.fc2_a = check_adapters(check, "lora.fc2_a", given.fc2_a,
                               {adapters, experts, {"R", fc2_b.columns}, {"I", call.inner()}});
   check.range("the rank of lora", greater(rank, fc2_b.columns), 1, kMaxLoraRank);
   lora.indices = check.exactly(kInt32, "lora_indices", batch.lora_indices, {tokens});
-  return fc2_b;
-}
-
-BgmvCall last_product(const LayerCall& call, const Adapters& fc2_b) {
-  const i64 route_bytes = fc2_b.columns * sizeof(float);
-  const View shrunk{reinterpret_cast<u8*>(call.lora.shrunk),
-                    {call.top_k * route_bytes, route_bytes, sizeof(float)}};
-  const View out{call.out.data, {call.out.stride[0], 0, call.out.stride[1]}, call.out.type};
-  return {fc2_b,
-          call.tokens,
-          call.top_k,
-          shrunk,
-          call.topk_indices,
-          call.weight_input ? View{} : call.topk_weights,
-          call.lora.indices,
-          out,
-          /*sums=*/true,
-          /*follows_layer=*/true,
-          call.ids};
 }
 
 void bgmv(const DLTensor& x, const DLTensor& matrices, const DLTensor* topk_weights,

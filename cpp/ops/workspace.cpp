@@ -48,14 +48,14 @@ i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
     return i64(round_up(columns, kRowPadding)) * bytes_of(rows.type);
   };
   const i64 routes = i64(tokens) * call.top_k;
+  const bool adapted = call.lora.fc2_a.rows > 0;
   const int tiles = most_tiles(routes, call.experts(), kSmallestTileLimit);
   take(call.sorting.token_of_row, routes);
-  if (!cuda_) take(call.sorting.route_of_row, routes);
+  if (!cuda_ || adapted) take(call.sorting.route_of_row, routes);
   take(call.sorting.row_of_route, routes);
   take(call.sorting.tiles, tiles);
   take(call.sorting.counters, kTileProgress + tiles);
   take(call.row_scales, routes);
-  take(call.lora.shrunk, routes * call.lora.fc2_a.rows);
   if (holds_x_) take(call.x.data, call.x.stride[0] * tokens);
 
   for (Projection* p : {&call.fc1, &call.fc2}) {
@@ -73,6 +73,11 @@ i64 Workspace::lay_out(LayerCall& call, int tokens, uintptr_t base) const {
                                : lesser<i64>(routes, cpu::smallest_wave_rows(raw_stride));
   take(call.fc2.output.data, greater(raw_rows * raw_stride, routes * call.fc2.output.stride));
   call.fc1.output.data = call.fc2.output.data;
+  if (adapted && !cuda_) take(call.lora.shrunk, routes * call.lora.fc2_a.rows);
+  if (adapted && cuda_) {
+    take(call.lora.deltas, routes * call.fc2.output.stride);
+    take(call.lora.groups, routes);
+  }
   return end - base;
 }
 
