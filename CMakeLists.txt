@@ -3,6 +3,7 @@ project(moekern VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOEKERN_PYTHON "Build the Python module" OFF)
 option(MOEKERN_CUDA "Build the CUDA plug-in if nvcc is found" ON)
+set(MOEKERN_PLUGIN_ONLY "" CACHE STRING "Build only the plug-in, for this major version of CUDA")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -13,10 +14,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-if(MOEKERN_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
-endif()
-include(cmake/tvm_ffi.cmake)
+include(cmake/build_id.cmake)
 
 add_library(moekern_core INTERFACE)
 target_include_directories(moekern_core INTERFACE cpp cpp/include)
@@ -26,6 +24,24 @@ target_compile_definitions(moekern_core INTERFACE MOEKERN_VERSION="${PROJECT_VER
 target_compile_options(moekern_core INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-strict-aliasing;-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+
+if(MOEKERN_PLUGIN_ONLY)
+  add_subdirectory(cpp/cuda)
+  return()
+endif()
+
+if(MOEKERN_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+  if(NOT TVM_FFI_ROOT)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"
+      OUTPUT_VARIABLE TVM_FFI_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+endif()
+include(cmake/tvm_ffi.cmake)
+if(NOT TARGET moekern::tvm_ffi)
+  message(FATAL_ERROR "${moekern_NOT_FOUND_MESSAGE}")
+endif()
 
 add_library(moekern SHARED
   bindings/ffi.cpp
@@ -48,9 +64,10 @@ add_library(moekern SHARED
   cpp/ops/workspace.cpp)
 add_library(moekern::moekern ALIAS moekern)
 find_package(Threads REQUIRED)
-target_include_directories(moekern PUBLIC cpp/include)
-target_link_libraries(moekern PUBLIC tvm_ffi PRIVATE moekern_core Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(moekern PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../tvm_ffi/lib")
+target_compile_features(moekern PUBLIC cxx_std_17)
+target_include_directories(moekern PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/include>)
+target_link_libraries(moekern PUBLIC moekern::tvm_ffi PRIVATE moekern_core Threads::Threads ${CMAKE_DL_LIBS})
+set_property(SOURCE cpp/ops/backends.cpp PROPERTY COMPILE_DEFINITIONS ${build_id_definition})
 
 # These are linked last, so the standard library's inline functions resolve to their portable copies.
 function(add_instruction_set name)
@@ -68,8 +85,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 -Wno-maybe-uninitialized -Wno-uninitialized -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
 endif()
 
-install(TARGETS moekern LIBRARY DESTINATION lib)
-install(DIRECTORY cpp/include/ DESTINATION include)
+include(cmake/package.cmake)
 
 if(MOEKERN_CUDA)
   include(CheckLanguage)
@@ -82,7 +98,8 @@ endif()
 if(MOEKERN_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI BACKEND_MODULE nanobind_backend bindings/python.cpp)
-  target_link_libraries(_core PRIVATE moekern moekern_core)
+  # auditwheel cannot read a module that does not name libc.
+  target_link_libraries(_core PRIVATE moekern moekern_core -Wl,--push-state,--no-as-needed,-lc,--pop-state)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
                     PYTHON_PATH $<TARGET_FILE_DIR:_core>)

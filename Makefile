@@ -16,9 +16,9 @@ FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 	--toolchain $(abspath cmake/aarch64.cmake) -DTVM_FFI_ROOT=$(AARCH64)/tvm_ffi
 
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
-GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint gpu-run gpu-test)
+GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 
-.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed lint format wheel
+.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed lint format
 
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
@@ -66,8 +66,7 @@ format: $(VENV)/lint.stamp
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED)
 
-wheel: $(VENV)/tools.stamp $(TVM_FFI)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist $(BUILD_OPTIONS) .
+include release/release.mk
 
 $(VENV)/tools.stamp:
 	$(PYTHON) -m venv $(VENV)

@@ -1,13 +1,19 @@
-# Defines the target tvm_ffi. TVM-FFI's own CMake package needs a Python interpreter, so this looks
-# for the files: under TVM_FFI_ROOT, or in the apache-tvm-ffi package when building for Python.
-if(NOT TVM_FFI_ROOT AND Python_EXECUTABLE)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"
-    OUTPUT_VARIABLE TVM_FFI_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# Defines moekern::tvm_ffi, for this build and for users of the installed package. TVM-FFI's own
+# CMake package needs a Python interpreter, so this looks for the files.
+if(TARGET moekern::tvm_ffi)
+  return()
 endif()
-find_library(tvm_ffi_library tvm_ffi HINTS ${TVM_FFI_ROOT}/lib NO_CACHE REQUIRED)
-find_path(tvm_ffi_headers tvm/ffi/c_api.h HINTS ${TVM_FFI_ROOT}/include NO_CACHE REQUIRED)
+find_library(moekern_tvm_ffi_library tvm_ffi HINTS ${TVM_FFI_ROOT} ${moekern_tvm_ffi_hints}
+             PATH_SUFFIXES lib NO_CACHE)
+find_path(moekern_tvm_ffi_headers tvm/ffi/c_api.h HINTS ${TVM_FFI_ROOT} ${moekern_tvm_ffi_hints}
+          PATH_SUFFIXES include NO_CACHE)
+if(NOT moekern_tvm_ffi_library OR NOT moekern_tvm_ffi_headers)
+  set(moekern_NOT_FOUND_MESSAGE "moekern needs TVM-FFI: set TVM_FFI_ROOT to the folder with its \
+lib/ and include/, such as tvm_ffi/ in an unzipped wheel of apache-tvm-ffi")
+  return()
+endif()
 
-add_library(tvm_ffi SHARED IMPORTED GLOBAL)
-set_target_properties(tvm_ffi PROPERTIES
-  IMPORTED_LOCATION ${tvm_ffi_library} INTERFACE_INCLUDE_DIRECTORIES ${tvm_ffi_headers})
+add_library(moekern::tvm_ffi SHARED IMPORTED GLOBAL)
+set_target_properties(moekern::tvm_ffi PROPERTIES
+  IMPORTED_LOCATION ${moekern_tvm_ffi_library}
+  INTERFACE_INCLUDE_DIRECTORIES ${moekern_tvm_ffi_headers})

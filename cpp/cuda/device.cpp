@@ -27,14 +27,14 @@ Device query(int index) {
   };
   const int sm = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                  attribute(cudaDevAttrComputeCapabilityMinor);
-  if (sm < 80) {
-    throw std::runtime_error("moekern needs a GPU of sm_80 or later, got sm_" + std::to_string(sm));
-  }
   // Forced kernels also get the least shared memory of any GPU that they serve.
   constexpr int kSm86SharedBytes = 99 << 10;
   const bool forced = is_set("MOEKERN_CUDA_ARCH", "sm_80"), hopper = sm == 90 && !forced;
-  return {index, attribute(cudaDevAttrMultiProcessorCount),
-          forced ? kSm86SharedBytes : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), hopper,
+  return {index,
+          sm,
+          attribute(cudaDevAttrMultiProcessorCount),
+          forced ? kSm86SharedBytes : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          hopper,
           hopper && !is_set("MOEKERN_CUDA_PDL", "0")};
 }
 
@@ -60,8 +60,13 @@ void allow_shared_memory(const void* kernel, const Device& device) {
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(std::string("moekern: ") + call +
-                           " failed: " + cudaGetErrorString(status));
+  std::string message = std::string("moekern: ") + call + " failed: " + cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorCallRequiresNewerDriver ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    message += "; install an NVIDIA driver for CUDA " + std::to_string(CUDART_VERSION / 1000) +
+               "." + std::to_string(CUDART_VERSION % 1000 / 10) + " or later";
+  }
+  throw std::runtime_error(message);
 }
 
 void* driver_address(const char* name) {
@@ -71,13 +76,21 @@ void* driver_address(const char* name) {
   return address;
 }
 
-const Device& Device::at(int index) {
+const Device& Device::describe(int index) {
   static std::mutex mutex;
   static std::map<int, Device> devices;
   const std::lock_guard lock(mutex);
   const auto found = devices.find(index);
   return found != devices.end() ? found->second
                                 : devices.emplace(index, query(index)).first->second;
+}
+
+const Device& Device::at(int index) {
+  const Device& device = describe(index);
+  if (device.supported()) return device;
+  throw std::runtime_error(
+      "moekern needs a GPU of sm_80 or later, but cuda:" + std::to_string(index) + " is sm_" +
+      std::to_string(device.sm) + ". No plug-in serves it: install a newer GPU, or use the CPU");
 }
 
 // The previous context is restored through the driver: cudaSetDevice would create one on a device

@@ -20,12 +20,15 @@ Function driver_function(const char* name) {
 }
 
 struct Device {
-  int index, multiprocessors;
+  int index, sm, multiprocessors;
   int shared_bytes;       // the most that a block can have
   bool hopper;            // whether the sm_90a kernels run
   bool dependent_launch;  // whether a kernel may start before the one ahead of it ends
 
-  // Throws if the device is older than sm_80.
+  bool supported() const { return sm >= 80; }
+
+  static const Device& describe(int index);
+  // Also throws if the device is not supported.
   static const Device& at(int index);
 };
 

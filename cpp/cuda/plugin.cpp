@@ -100,11 +100,14 @@ class CudaBackend final : public Backend {
     int count;
     check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
     std::vector<std::string> names;
+    bool any_supported = false;
     for (int index = 0; index < count; ++index) {
       cudaDeviceProp properties;
       check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
       names.push_back(properties.name);
+      any_supported |= Device::describe(index).supported();
     }
+    if (!any_supported) Device::at(0);  // throws the reason
     return names;
   }
 
@@ -119,7 +122,7 @@ class CudaBackend final : public Backend {
     return text.str();
   }
 
-  bool multiplies_fp8(int device) const override { return Device::at(device).hopper; }
+  bool multiplies_fp8(int device) const override { return Device::describe(device).hopper; }
 
   int fastest_variant(const std::vector<LayerCall>& calls, Queue queue) const override {
     return time_variants(queue, [&](int variant, Queue captured) {
@@ -150,5 +153,5 @@ class CudaBackend final : public Backend {
 extern "C" __attribute__((visibility("default"))) const moekern::Backend* moekern_cuda_backend(
     const char* version) {
   static const moekern::cuda::CudaBackend backend;
-  return std::strcmp(version, MOEKERN_VERSION) == 0 ? &backend : nullptr;
+  return std::strcmp(version, MOEKERN_BUILD_ID) == 0 ? &backend : nullptr;
 }
