@@ -10,15 +10,19 @@ namespace mk = moekern;
 
 constexpr DLDataType kFloat32{kDLFloat, 32, 1}, kInt32{kDLInt, 32, 1}, kUint8{kDLUInt, 8, 1};
 
+inline int64_t byte_size(const mk::TensorSpec& spec) {
+  int64_t bytes = spec.dtype.bits / 8;
+  for (int64_t size : spec.shape) bytes *= size;
+  return bytes;
+}
+
 // The library allocates nothing; this owns every tensor of the program.
 class Arena {
  public:
   const DLTensor* empty(const mk::TensorSpec& spec) {
     if (spec.shape.empty()) return nullptr;
     Buffer& buffer = buffers_.emplace_back(Buffer{spec.shape});
-    int64_t bytes = spec.dtype.bits / 8;
-    for (int64_t size : spec.shape) bytes *= size;
-    buffer.words.resize(bytes / sizeof(float) + 1);
+    buffer.words.resize(byte_size(spec) / sizeof(float) + 1);
     buffer.tensor = {
         buffer.words.data(), {kDLCPU, 0}, int(spec.shape.size()), spec.dtype, buffer.shape.data()};
     return &buffer.tensor;
@@ -42,19 +46,21 @@ class Arena {
   std::mt19937 generator_;
 };
 
-inline mk::Weights quantize(Arena& arena, const DLTensor& dense, mk::Format format) {
+template <class AnyArena>
+mk::Weights quantize(AnyArena& arena, const DLTensor& dense, mk::Format format,
+                     mk::Stream stream = nullptr) {
   const mk::Quantizer quantizer{format};
   const mk::QuantizedSpec encoded = mk::encoded_spec(dense, quantizer);
   mk::Codes codes{arena.empty(encoded.data), arena.empty(encoded.scales)};
   codes.global_scale = arena.empty(encoded.global_scale);
   codes.format = format, codes.columns = dense.shape[2];
-  mk::encode(dense, quantizer, codes);
+  mk::encode(dense, quantizer, codes, stream);
 
   const mk::QuantizedSpec packed = mk::packed_spec(codes);
   mk::Weights weights{arena.empty(packed.data), arena.empty(packed.scales)};
   weights.scale_bounds = arena.empty(packed.scale_bounds);
   weights.format = format, weights.rows = dense.shape[1], weights.columns = dense.shape[2];
-  mk::pack(codes, weights);
+  mk::pack(codes, weights, stream);
   if (!weights.data) weights.data = codes.codes;  // eight-bit codes are used in place
   weights.global_scale = codes.global_scale;
   return weights;
