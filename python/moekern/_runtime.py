@@ -11,6 +11,5 @@ import os
 _package = importlib.util.find_spec("tvm_ffi")
 if _package is None or _package.origin is None:
     raise ImportError("moekern needs the apache-tvm-ffi package")
-ctypes.CDLL(
-    os.path.join(os.path.dirname(_package.origin), "lib", "libtvm_ffi.so"), ctypes.RTLD_GLOBAL
-)
+TVM_FFI = os.path.join(os.path.dirname(_package.origin), "lib", "libtvm_ffi.so")
+ctypes.CDLL(TVM_FFI, ctypes.RTLD_GLOBAL)
