@@ -10,7 +10,7 @@ NATIVE_SOURCES := $(shell find cpp bindings cmake -type f) CMakeLists.txt
 FORMATTED := $(shell find cpp bindings benchmarks examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 INSTALLED = -DTVM_FFI_ROOT=$(abspath $(TVM_FFI)) \
-	-DMOEKERN_ROOT=$$($(BIN)/python -c "import moekern, os; print(os.path.dirname(moekern._core.__file__))")
+	-DCMAKE_PREFIX_PATH=$$($(BIN)/python -c "import moekern, os; print(os.path.dirname(moekern._core.__file__))")
 AARCH64 := $(abspath build/aarch64)
 FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 	--toolchain $(abspath cmake/aarch64.cmake) -DTVM_FFI_ROOT=$(AARCH64)/tvm_ffi
@@ -18,7 +18,7 @@ FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 
-.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed lint format
+.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed docs lint format
 
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
@@ -28,10 +28,12 @@ test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.
 
 embed: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S examples/embed -B build/embed $(INSTALLED)
-	$(BIN)/cmake --build build/embed
+	$(BIN)/cmake --build build/embed --parallel 2
 	! ldd build/embed/embed | grep libpython
 	build/embed/embed
 	build/embed/saved tests/data/layout-1.safetensors > /dev/null
+	build/embed/module
+	$(if $(HAS_GPU),build/embed/gpu)
 
 test-cpp: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S tests/cpp -B build/tests $(INSTALLED)
@@ -50,9 +52,15 @@ test-aarch64: | $(AARCH64)/tvm_ffi
 	$(BIN)/cmake -S . -B $(AARCH64)/library $(FOR_AARCH64) -DMOEKERN_CUDA=OFF
 	$(BIN)/cmake --build $(AARCH64)/library
 	$(BIN)/cmake --install $(AARCH64)/library --prefix $(AARCH64)/moekern
-	$(BIN)/cmake -S tests/cpp -B $(AARCH64)/tests $(FOR_AARCH64) -DMOEKERN_ROOT=$(AARCH64)/moekern
+	$(BIN)/cmake -S tests/cpp -B $(AARCH64)/tests $(FOR_AARCH64) -DCMAKE_PREFIX_PATH=$(AARCH64)/moekern
 	$(BIN)/cmake --build $(AARCH64)/tests --target layer
 	$(BIN)/ctest --test-dir $(AARCH64)/tests --verbose --tests-regex layer
+
+# The reference imports every public module, so it needs the frameworks that the tests have.
+docs: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/docs.stamp
+	$(BIN)/cog --check --check-fail-msg='run `make format`' docs/support.md
+	$(BIN)/flake8 --select DOC2,DOC4 python
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky docs build/docs
 
 lint: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/lint.stamp
 	$(BIN)/ruff check
@@ -61,7 +69,8 @@ lint: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/lint.stamp
 	cp build/python/_core.pyi python/moekern/
 	$(BIN)/mypy
 
-format: $(VENV)/lint.stamp
+format: $(VENV)/moekern.stamp $(VENV)/lint.stamp $(VENV)/docs.stamp
+	$(BIN)/cog -r docs/support.md
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED)

@@ -1,5 +1,7 @@
-"""The examples in the docs run. Those that need a download are fenced as `py`."""
+"""The docs' examples run, and their names exist. Those that need a download are fenced as `py`."""
 
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 
@@ -8,11 +10,17 @@ import pytest
 import moekern as mk
 
 ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 EXAMPLES = [
-    pytest.param(code, id=page.name)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    pytest.param(code, id=name, marks=[pytest.mark.cuda] * ("import cupy" in code))
+    for name, text in PAGES.items()
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 ]
+DOTTED_NAME = re.compile(r"(?<![\w./])(?:mk|moekern)((?:\.\w+)+)")
+FILE_SUFFIXES = (".h", ".json")
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -22,6 +30,35 @@ def test_example(code):
     assert abs(result).min() > 0
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_every_name_exists(page):
+    def exists(path):
+        try:
+            pkgutil.resolve_name("moekern" + path)
+        except AttributeError:
+            return False
+        return True
+
+    paths = {path for path in DOTTED_NAME.findall(PAGES[page]) if not path.endswith(FILE_SUFFIXES)}
+    assert [path for path in paths if not exists(path)] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    def exported(modules):
+        return {
+            getattr(module, name)
+            for module in map(importlib.import_module, modules)
+            for name in module.__all__
+        }
+
+    public = [
+        ".".join(file.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__")
+        for file in ROOT.glob("python/moekern/**/*.py")
+        if "\n__all__ = " in file.read_text(encoding="utf-8")
+    ]
+    assert exported(public) == exported(re.findall(r"automodule:: (\S+)", PAGES["api.md"]))
+
+
 def test_every_activation_is_listed_with_its_number():
-    page = (ROOT / "docs/layer.md").read_text(encoding="utf-8")
+    page = PAGES["layer.md"]
     assert [a for a in mk.ActivationType if f"| `{a.name}` | {a.value} |" not in page] == []

@@ -7,7 +7,7 @@ from pathlib import Path
 from . import frameworks, options
 from ._core import ActivationType
 from .pytree import Pytree
-from .quantization import Quantized, weight_arguments
+from .quantization import Quantized, data_of, weight_arguments
 from .signatures import EXPERTS, PER_EXPERT, Array, Arrays, Attributes
 
 
@@ -62,7 +62,7 @@ class Experts(Pytree):
                 f"Experts: activation must be an ActivationType, got {self.activation!r}"
             )
         options.text("Experts: gate_layout", self.gate_layout)
-        like = weight_arguments(self.fc2)[0][0]
+        like = data_of(self.fc2)
         framework = frameworks.of(like, "Experts: fc2")
         for name in PER_EXPERT:
             object.__setattr__(self, name, options.per_expert(getattr(self, name), like))
@@ -74,7 +74,7 @@ class Experts(Pytree):
         if (ids := self.expert_map) is None:
             return
         frameworks.common(("fc2", "Experts: expert_map"), (like, ids))
-        if str(ids.dtype).removeprefix("torch.") != "int32":
+        if options.type_name(ids.dtype) != "int32":
             raise TypeError(f"Experts: expert_map must be int32, got {ids.dtype}")
         if ids.ndim != 1 or not ids.shape[0]:
             raise ValueError(f"Experts: expert_map must be [ids], got {list(ids.shape)}")

@@ -105,7 +105,7 @@ def fused_moe(
 
     Returns
     -------
-    array
+    Array
         `[T, H]`, of the same kind and dtype as `x`.
     """
     arrays, attributes = layer_arguments(

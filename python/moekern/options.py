@@ -15,9 +15,14 @@ def text(name: str, value: str | None) -> str:
     return value or ""
 
 
+def type_name(dtype: Any) -> str:
+    """The same in every framework."""
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype(name: str, value: Any) -> str:
     """The name of a floating-point type of any framework."""
-    text = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    text = type_name(getattr(value, "__name__", value))
     if text not in ("bfloat16", "float16", "float32"):
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {value!r}")
     return text

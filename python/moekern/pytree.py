@@ -25,9 +25,17 @@ class Pytree:
         _register_with_loaded_frameworks()
 
     def to(self: Self, device: Any) -> Self:
-        """Return the same bytes on `device`: "cpu", "cuda", "cuda:N" or the framework's own.
+        """Return the same bytes on a device.
 
-        NumPy arrays become CuPy arrays on a GPU, and the reverse.
+        Parameters
+        ----------
+        device : str or device
+            "cpu", "cuda", "cuda:N" or the framework's own.
+
+        Returns
+        -------
+        Self
+            NumPy arrays become CuPy arrays on a GPU, and the reverse.
         """
         return map_arrays(lambda array: frameworks.of(array).to_device(array, device), self)
 

@@ -15,7 +15,7 @@ BITS = dict(_core.format_bits())
 class Codes(Pytree):
     """Quantized values in row-major order, lowest bits first, with their scales.
 
-    Attributes
+    Parameters
     ----------
     format : str
         As for `quantize`.
@@ -66,6 +66,14 @@ class Quantized(Pytree):
     """`[E, N, K]` weights in the layout that the kernels read, the same on every device.
 
     Make one with `quantize` or `Quantized.from_codes`.
+
+    Attributes
+    ----------
+    format : str
+    rows, columns : int
+        N and K.
+    codes, scales, zeros, global_scale, scale_bounds : array or None
+        In the packed layout, which the page on formats describes.
     """
 
     STATIC = ("format", "rows", "columns")
@@ -164,7 +172,7 @@ def _is_floating(array: Array) -> bool:
 
 
 def _is_factored(array: Array) -> bool:
-    return str(array.dtype).removeprefix("torch.") in ("int8", "int16")
+    return options.type_name(array.dtype) in ("int8", "int16")
 
 
 def _require_experts_axis(op: str, name: str, array: Array) -> None:
@@ -187,6 +195,11 @@ def pack_codes(source: Codes) -> Quantized:
         source.global_scale,
         bounds,
     )
+
+
+def data_of(weights: Array | Quantized) -> Array:
+    """The array that tells the weights' framework and device."""
+    return weights.codes if isinstance(weights, Quantized) else weights
 
 
 def weight_arguments(weights: Any) -> tuple[Arrays, Attributes]:
@@ -257,7 +270,7 @@ def encode(
         global_scale=factor,
         columns=x.shape[-1],
         scale_layout=scale_layout,
-        dtype=str(x.dtype).removeprefix("torch."),
+        dtype=options.type_name(x.dtype),
     )
 
 
@@ -314,7 +327,7 @@ def dequantize(q: Quantized | Codes) -> Array:
 
     Returns
     -------
-    array
+    Array
         float32, in the shape of what was quantized.
     """
     if isinstance(q, Quantized):

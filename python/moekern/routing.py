@@ -44,9 +44,9 @@ def route(
 
     Returns
     -------
-    topk_weights : array
+    topk_weights : Array
         float32 `[T, top_k]`.
-    topk_indices : array
+    topk_indices : Array
         int32 `[T, top_k]`, distinct within a row whatever the logits hold.
     """
     attributes = (

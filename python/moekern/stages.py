@@ -89,7 +89,7 @@ def fc1(
 
     Returns
     -------
-    array
+    Array
         float32 `[T, k, I]`, with zeros for the routes that are skipped.
     """
     arguments = layer_arguments(x, experts, topk_weights, ids, activation_quant, stage=FC1)
@@ -141,7 +141,7 @@ def fc2(
 
     Returns
     -------
-    array
+    Array
         `out`, or `[T, k, H]` in `dtype`, with float32 for float16, and zeros for skipped routes.
     """
     frameworks.of(ids, "fc2: ids")
@@ -186,7 +186,7 @@ def combine(
 
     Returns
     -------
-    array
+    Array
         `[T, H]`.
     """
     frameworks.of(ids, "combine: ids")
@@ -220,7 +220,7 @@ def activate(
 
     Returns
     -------
-    array
+    Array
         `[rows, I]`, in x's dtype.
     """
     if not isinstance(activation, ActivationType):

@@ -68,7 +68,20 @@ class Peers:
 
     @staticmethod
     def buffer_bytes(ranks: int, row_bytes: int, blocks: int = 64) -> int:
-        """The size of each buffer, for rows of up to `row_bytes` and any number of tokens."""
+        """Return the size of each buffer, which serves any number of tokens.
+
+        Parameters
+        ----------
+        ranks : int
+        row_bytes : int
+            The most that a token's row will take.
+        blocks : int
+            As for `Peers`.
+
+        Returns
+        -------
+        int
+        """
         return cast("int", _core.call("peer_buffer_bytes", [ranks, blocks, row_bytes]))
 
     def check(self) -> None:

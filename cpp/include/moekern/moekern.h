@@ -219,5 +219,8 @@ struct Capabilities {
 
 Capabilities capabilities();
 
+// For every kind of device, whether or not this machine has one.
+std::vector<Support> support_table();
+
 }  // namespace moekern
 #pragma GCC visibility pop

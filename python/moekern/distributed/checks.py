@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ..experts import Experts
-from ..quantization import weight_arguments
+from ..quantization import data_of
 
 
 def check_shard(op: str, shard: Experts) -> None:
     if not isinstance(shard, Experts):
         raise TypeError(f"{op}: shard must be an Experts, got {type(shard).__name__}")
-    if not isinstance(data := weight_arguments(shard.fc2)[0][0], Tensor):
+    if not isinstance(data := data_of(shard.fc2), Tensor):
         raise TypeError(f"{op}: shard must hold torch tensors, got {type(data).__name__}")
 
 

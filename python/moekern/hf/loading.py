@@ -54,8 +54,8 @@ def from_pretrained(
 
     Returns
     -------
-    transformers.PreTrainedModel
-        Of the class that the config names.
+    Any
+        A `PreTrainedModel`, of the class that the config names.
     """
     quantizer_for(format, group_size, symmetric)
     budget = None if gpu_budget is None else budget_bytes(gpu_budget)

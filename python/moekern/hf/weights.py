@@ -135,7 +135,7 @@ def offload(
 
     Returns
     -------
-    list of SplitExperts
+    list[SplitExperts]
         One for each layer.
     """
     modules = [m for m in model.modules() if is_dense(m) or hasattr(m, NAME)]

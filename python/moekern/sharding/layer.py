@@ -14,7 +14,7 @@ from ..frameworks import to_numpy
 from ..interchange import converter_for
 from ..lora import LoRA
 from ..pytree import Tree, map_arrays
-from ..quantization import weight_arguments
+from ..quantization import data_of
 from ..signatures import LORA, PER_EXPERT, Array
 from .ranges import Channels, Place, expert_range
 from .weights import cut_fc1, cut_fc2
@@ -62,7 +62,7 @@ class Cut:
 def shard_experts(layer: Experts, tp: Place | None, ep: Place | None) -> Experts:
     cut = Cut(layer, tp, ep)
     shard = cut.around(cut.fc1(cut.on_host(layer.fc1)), cut.fc2(cut.on_host(layer.fc2)))
-    return _beside(shard, weight_arguments(layer.fc2)[0][0])
+    return _beside(shard, data_of(layer.fc2))
 
 
 def shard_lora(lora: LoRA, tp: Place | None, ep: Place | None, gate_layout: str | None) -> LoRA:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ... import options
 from ...quantization import BITS, Codes
 from .checks import FLOATS, as_bytes, checked, refuse
 from .enums import layout_from_flags
@@ -38,5 +39,5 @@ def convert_input(
             f"got {list(input_sf.shape)}"
         )
     scales = as_bytes(input_sf).reshape(-1 if swizzled else shape)
-    name = str(dtype).removeprefix("torch.")
+    name = options.type_name(dtype)
     return Codes(format, as_bytes(input), scales, scale_layout=layout, dtype=name)

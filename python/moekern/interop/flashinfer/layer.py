@@ -122,7 +122,7 @@ def cutlass_fused_moe(
 
     Returns
     -------
-    list of Tensor
+    list[Tensor]
         The output, `[T, H]`. In `min_latency_mode` there is a slot for each active expert, in order
         of id, and the list has the slots' rows `[E * T, H]`, their number `[1]`, their routing
         weights `[E, T]` and their ids `[E]`. Unused slots hold zeros, and the id -1.

@@ -119,7 +119,7 @@ def nvfp4_quantize(
 
     Returns
     -------
-    tuple of Tensor
+    tuple[Tensor, ...]
         The codes and the scales, and per token also each row's factor.
     """
     require_backend(backend, *_BACKENDS)
@@ -159,8 +159,9 @@ def nvfp4_quantize_per_token_cute_dsl(
 
     Returns
     -------
-    codes, scales : Tensor
-        As from `fp4_quantize`.
+    codes : Tensor
+    scales : Tensor
+        Both as from `fp4_quantize`.
     factors : Tensor
         float32 `[T]`.
     """
@@ -199,8 +200,9 @@ def mxfp4_quantize(
 
     Returns
     -------
-    codes, scales : Tensor
-        As from `fp4_quantize`.
+    codes : Tensor
+    scales : Tensor
+        Both as from `fp4_quantize`.
     """
     return fp4_quantize(
         a, None, 32, True, enable_pdl=enable_pdl, backend=backend, **_flags(sfLayout)

@@ -28,6 +28,10 @@ def autotune(tune_mode: bool = True) -> Iterator[None]:
     ----------
     tune_mode : bool
         False turns timing off.
+
+    Yields
+    ------
+    None
     """
     before, _THREAD.is_tuning = getattr(_THREAD, "is_tuning", False), tune_mode
     try:
