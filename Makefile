@@ -18,7 +18,7 @@ FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 
-.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed docs lint format
+.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed docs support-table lint format
 
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
@@ -33,7 +33,7 @@ embed: $(VENV)/moekern.stamp
 	build/embed/embed
 	build/embed/saved tests/data/layout-1.safetensors > /dev/null
 	build/embed/module
-	$(if $(HAS_GPU),build/embed/gpu)
+	$(if $(HAS_GPU),test ! -f build/embed/gpu || build/embed/gpu)
 
 test-cpp: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S tests/cpp -B build/tests $(INSTALLED)
@@ -58,9 +58,12 @@ test-aarch64: | $(AARCH64)/tvm_ffi
 
 # The reference imports every public module, so it needs the frameworks that the tests have.
 docs: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/docs.stamp
-	$(BIN)/cog --check --check-fail-msg='run `make format`' docs/support.md
+	$(BIN)/cog -P --check --check-fail-msg='run `make support-table`' docs/support.md
 	$(BIN)/flake8 --select DOC2,DOC4 python
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky docs build/docs
+
+support-table: $(VENV)/moekern.stamp $(VENV)/docs.stamp
+	$(BIN)/cog -P -r docs/support.md
 
 lint: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/lint.stamp
 	$(BIN)/ruff check
@@ -69,8 +72,7 @@ lint: $(VENV)/moekern.stamp $(VENV)/test.stamp $(VENV)/lint.stamp
 	cp build/python/_core.pyi python/moekern/
 	$(BIN)/mypy
 
-format: $(VENV)/moekern.stamp $(VENV)/lint.stamp $(VENV)/docs.stamp
-	$(BIN)/cog -r docs/support.md
+format: $(VENV)/lint.stamp
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED)

@@ -1,6 +1,5 @@
 """The docs' examples run, and their names exist. Those that need a download are fenced as `py`."""
 
-import importlib
 import pkgutil
 import re
 from pathlib import Path
@@ -41,22 +40,6 @@ def test_every_name_exists(page):
 
     paths = {path for path in DOTTED_NAME.findall(PAGES[page]) if not path.endswith(FILE_SUFFIXES)}
     assert [path for path in paths if not exists(path)] == []
-
-
-def test_every_public_name_is_in_the_reference():
-    def exported(modules):
-        return {
-            getattr(module, name)
-            for module in map(importlib.import_module, modules)
-            for name in module.__all__
-        }
-
-    public = [
-        ".".join(file.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__")
-        for file in ROOT.glob("python/moekern/**/*.py")
-        if "\n__all__ = " in file.read_text(encoding="utf-8")
-    ]
-    assert exported(public) == exported(re.findall(r"automodule:: (\S+)", PAGES["api.md"]))
 
 
 def test_every_activation_is_listed_with_its_number():

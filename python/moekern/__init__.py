@@ -9,6 +9,7 @@ from ._core import (
     ActivationType,
     Capabilities,
     ScaleLayout,
+    Support,
     capabilities,
     set_num_threads,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Peers",
     "Quantized",
     "ScaleLayout",
+    "Support",
     "Tail",
     "bgmv_moe",
     "bgmv_moe_expand",
