@@ -1,4 +1,5 @@
 // Loads the library as a TVM-FFI module, without linking to it, and routes one token.
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 
 #include <cstdio>
