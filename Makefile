@@ -13,7 +13,7 @@ INSTALLED = -DTVM_FFI_ROOT=$(abspath $(TVM_FFI)) \
 	-DCMAKE_PREFIX_PATH=$$($(BIN)/python -c "import moekern, os; print(os.path.dirname(moekern._core.__file__))")
 AARCH64 := $(abspath build/aarch64)
 FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
-	--toolchain $(abspath cmake/aarch64.cmake) -DTVM_FFI_ROOT=$(AARCH64)/tvm_ffi
+	--toolchain $(abspath cmake/aarch64.cmake)
 
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
@@ -49,7 +49,8 @@ test-x86: $(VENV)/moekern.stamp
 	OPENBLAS_CORETYPE=Nehalem qemu-x86_64-static -cpu Nehalem $(BIN)/python tests/emulated.py portable
 
 test-aarch64: | $(AARCH64)/tvm_ffi
-	$(BIN)/cmake -S . -B $(AARCH64)/library $(FOR_AARCH64) -DMOEKERN_CUDA=OFF
+	$(BIN)/cmake -S . -B $(AARCH64)/library $(FOR_AARCH64) -DMOEKERN_CUDA=OFF \
+		-DTVM_FFI_ROOT=$(AARCH64)/tvm_ffi
 	$(BIN)/cmake --build $(AARCH64)/library
 	$(BIN)/cmake --install $(AARCH64)/library --prefix $(AARCH64)/moekern
 	$(BIN)/cmake -S tests/cpp -B $(AARCH64)/tests $(FOR_AARCH64) -DCMAKE_PREFIX_PATH=$(AARCH64)/moekern
