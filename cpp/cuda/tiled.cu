@@ -192,6 +192,21 @@ MOEKERN_DEVICE void multiply_stage_mma(Sums<D>& sums, StageWeights<D>& weights, 
   __syncwarp();
 }
 
+// An arrival releases only its own thread's reads. So lanes that have read what cp.async wrote each
+// arrive, and where only wgmma has, whose wait is the whole warp's, one lane stands for all.
+template <class D, bool kEachLane>
+MOEKERN_DEVICE void release_stage(const Ring& ring) {
+  if constexpr (kEachLane) barrier_arrive(ring.empty());
+  if constexpr (kHopper && !D::kPacked) {
+    if (lane_index() < ring.shape.cluster - kEachLane) {
+      const int block = kEachLane ? 1 - rank_in_cluster() : lane_index();
+      barrier_arrive_for_warp_in_cluster(address_in_block(ring.empty(), block));
+    }
+  } else if constexpr (!kEachLane) {
+    if (lane_index() == 0) barrier_arrive_for_warp(ring.empty());
+  }
+}
+
 // Runs the K loop at the least width, from N up, that holds the tile.
 template <class D, int N>
 MOEKERN_DEVICE void multiply(Sums<D>& sums, StageWeights<D>& weights, Ring& ring, Turns turns,
@@ -214,12 +229,7 @@ MOEKERN_DEVICE void multiply(Sums<D>& sums, StageWeights<D>& weights, Ring& ring
       if constexpr (kWgmma) multiply_stage_wgmma<D, N>(sums, weights, ring, turns);
       if constexpr (!kWgmma) multiply_stage_mma<D, N>(sums, weights, ring);
     }
-    if constexpr (kHopper && !D::kPacked) {
-      if (lane_index() < ring.shape.cluster)
-        barrier_arrive_in_cluster(address_in_block(ring.empty(), lane_index()));
-    } else if (lane_index() == 0) {
-      barrier_arrive(ring.empty());
-    }
+    release_stage<D, !kWgmma || D::kFp8>(ring);
     ring.advance();
   } while (--stages > 0);
   pin<N / 2>(sums[0]), pin<N / 2>(sums[1]);

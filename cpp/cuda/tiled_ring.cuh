@@ -95,8 +95,7 @@ MOEKERN_DEVICE void init_barriers(const TiledShape& shape) {
   const int i = threadIdx.x;
   if (i >= kMaxStages) return;
   barrier_init(shared_address(c.full + i), 33 * kLoaderWarps);
-
-  barrier_init(shared_address(c.empty + i), kConsumerWarps * shape.cluster);
+  barrier_init(shared_address(c.empty + i), 32 * kConsumerWarps * shape.cluster);
   if (i < kMailboxes) barrier_init(shared_address(c.mailed + i), 1);
   if (i < kSlots) {
     barrier_init(shared_address(c.posted + i), 32);

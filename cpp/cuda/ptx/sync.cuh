@@ -70,6 +70,10 @@ MOEKERN_DEVICE void barrier_init(u32 barrier, int arrivals) {
 MOEKERN_DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+// A count needs sm_90.
+MOEKERN_DEVICE void barrier_arrive_for_warp(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(barrier) : "memory");
+}
 MOEKERN_DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -112,8 +116,8 @@ MOEKERN_DEVICE u32 address_in_block(u32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
-MOEKERN_DEVICE void barrier_arrive_in_cluster(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+MOEKERN_DEVICE void barrier_arrive_for_warp_in_cluster(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], 32;" ::"r"(barrier) : "memory");
 }
 // Stores a word in another block, where it completes four bytes of a barrier.
 MOEKERN_DEVICE void send_word(u32 to, u32 word, u32 barrier) {
