@@ -48,11 +48,10 @@ MOEKERN_INLINE Floats fold_four(Floats a, Floats b, Floats c, Floats d) {
 
 // Reads half a vector from each of kLanes rows, and gives its words with a row in each lane.
 MOEKERN_INLINE void load_transposed(const u8* from, i64 stride, Words (&words)[kLanes / 2]) {
-  for (int row = 0; row < kLanes; ++row) {
-    u32 half[kLanes / 2];
-    memcpy(half, from + row * stride, sizeof half);
-    for (int i = 0; i < kLanes / 2; ++i) words[i][row] = half[i];
-  }
+  u32 halves[kLanes][kLanes / 2];
+  for (int row = 0; row < kLanes; ++row) memcpy(halves[row], from + row * stride, sizeof *halves);
+  for (int i = 0; i < kLanes / 2; ++i)
+    words[i] = Words{halves[0][i], halves[1][i], halves[2][i], halves[3][i]};
 }
 
 }  // namespace moekern::cpu::portable
