@@ -125,6 +125,8 @@ inline Batch read_batch(Arguments& a) {
   const std::string dtype = a.text();
   if (!dtype.empty()) batch.dtype = tvm::ffi::StringToDLDataType(dtype);
   if (x.format == Format::Plain) {
+    TVM_FFI_CHECK(!x.scales && !x.zeros && !x.global_scale, ValueError)
+        << "fused_moe: scales of x cannot be used without a format";
     batch.x = x.codes;
   } else {
     batch.quantized_x = x;

@@ -3,6 +3,7 @@
 #include <tvm/ffi/function.h>
 
 #include "arguments.h"
+#include "ops/weights.h"
 
 namespace moekern::bindings {
 namespace {
@@ -46,6 +47,12 @@ class Scratch {
   static void name##_body(Arguments& a, [[maybe_unused]] tvm::ffi::Any& result)
 
 MOEKERN_EXPORT(check_experts) { check(read_experts(a)); }
+
+// So that weights which cannot be packed are refused before they are encoded.
+MOEKERN_EXPORT(check_quantize) {
+  Checker check("quantize", Checker::kDescribe);
+  check_weights(check, "w", {&a.tensor()}, {{"E"}, {"N"}, {"K"}});
+}
 
 MOEKERN_EXPORT(workspace_size) {
   const Batch batch = read_batch(a);

@@ -38,6 +38,15 @@ std::string describe(DLDevice device) {
   return device.device_type == kDLCUDA ? "cuda:" + std::to_string(device.device_id) : "cpu";
 }
 
+// TVM-FFI throws at a type that it has no name for, which inside a failed check ends the process.
+std::string describe(DLDataType type) {
+  try {
+    return tvm::ffi::DLDataTypeToString(type);
+  } catch (const tvm::ffi::Error&) {
+    return "DLPack type code " + std::to_string(type.code);
+  }
+}
+
 constexpr int kMaxRank = 4;
 
 // In bytes. DLPack leaves the stride of a one-element axis open; here it is the compact one.
@@ -48,6 +57,17 @@ void byte_strides(const DLTensor& tensor, i64 (&strides)[kMaxRank]) {
     strides[i] = tensor.strides && tensor.shape[i] > 1 ? tensor.strides[i] * bytes : compact;
     compact = std::abs(strides[i]) * std::max<i64>(tensor.shape[i], 1);
   }
+}
+
+// No sum or product of such a tensor's sizes and strides overflows.
+bool fits_address_space(const DLTensor& tensor) {
+  double elements = 1, reach = 0;
+  for (int i = 0; i < tensor.ndim; ++i) {
+    elements *= std::max<i64>(tensor.shape[i], 1);
+    if (tensor.strides && tensor.shape[i] > 1)
+      reach += std::abs(double(tensor.strides[i])) * tensor.shape[i];
+  }
+  return std::max(elements, reach) <= 0x1p56;
 }
 
 }  // namespace
@@ -66,7 +86,7 @@ DLDataType storage_type(Element element) {
 Element Checker::float_type(Text name, DLDataType type) const {
   const bool is_float = type == kBfloat16 || type == kFloat16 || type == kFloat32;
   TVM_FFI_CHECK(is_float, TypeError)
-      << op() << name << " must be bfloat16, float16 or float32, got " << type;
+      << op() << name << " must be bfloat16, float16 or float32, got " << describe(type);
   return type == kFloat32 ? Element::F32 : type == kFloat16 ? Element::F16 : Element::BF16;
 }
 
@@ -78,7 +98,7 @@ View Checker::floats(Text name, const DLTensor* tensor, Axes axes, Text why) {
 View Checker::exactly(DLDataType type, Text name, const DLTensor* tensor, Axes axes, Text why) {
   const DLDataType dtype = required(name, tensor).dtype;
   TVM_FFI_CHECK(dtype == type, TypeError)
-      << op() << name << " must be " << type << ", got " << dtype;
+      << op() << name << " must be " << type << ", got " << describe(dtype);
   const bool is_float = type.code == kDLFloat || type.code == kDLBfloat;
   return is_float ? floats(name, tensor, axes, why)
                   : admit(name, *tensor, Element::Int8, axes, why);
@@ -115,11 +135,11 @@ void Checker::absent(Text name, const void* tensor, Text why) const {
 void Checker::conforms(Text name, const DLTensor* tensor, const TensorSpec& spec) const {
   if (spec.shape.empty()) return absent(name, tensor, "with these options");
   const DLTensor& t = required(name, tensor);
-  const bool fits = t.dtype == spec.dtype &&
-                    std::equal(spec.shape.begin(), spec.shape.end(), t.shape, t.shape + t.ndim);
+  const bool fits = t.dtype == spec.dtype && t.ndim == int(spec.shape.size()) &&
+                    std::equal(spec.shape.begin(), spec.shape.end(), t.shape);
   TVM_FFI_CHECK(fits, ValueError) << op() << name << " must be " << spec.dtype
                                   << Sizes{spec.shape.data(), int(spec.shape.size())} << ", got "
-                                  << t.dtype << Sizes{t.shape, t.ndim};
+                                  << describe(t.dtype) << Sizes{t.shape, t.ndim};
 }
 
 void Checker::contiguous(int cuda_alignment) const {
@@ -170,6 +190,10 @@ const DLTensor& Checker::required(Text name, const DLTensor* tensor) const {
 
 View Checker::admit(Text name, const DLTensor& tensor, Element element, Axes axes, Text why) {
   shape(name, tensor.shape, tensor.ndim, axes, why);
+  TVM_FFI_CHECK(fits_address_space(tensor), ValueError)
+      << op() << name << " must span at most 2^56 elements, got "
+      << Sizes{tensor.shape, tensor.ndim} << " with strides "
+      << Sizes{tensor.strides, tensor.strides ? tensor.ndim : 0};
   check_device(name, tensor.device);
   const bool empty = std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
   const bool has_data = tensor.data || empty || use_ == kDescribe;

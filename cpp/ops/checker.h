@@ -14,6 +14,8 @@ namespace moekern {
 
 constexpr i64 kMaxWidth = 1 << 20;  // H and I
 constexpr i64 kMaxTopK = 1024;
+constexpr i64 kMaxCount =
+    INT32_MAX - 128;  // of a quantizer's rows, with room to round up to a tile
 
 constexpr DLDataType kFloat32{kDLFloat, 32, 1}, kFloat16{kDLFloat, 16, 1};
 constexpr DLDataType kBfloat16{kDLBfloat, 16, 1}, kUint8{kDLUInt, 8, 1};

@@ -47,6 +47,8 @@ Encoding plan_encoding(Checker& check, const DLTensor& values, const Quantizer& 
 
   e.values = check.floats("the input", &values, {{"E"}, {"N"}, {"K"}});
   const i64 batches = values.shape[0], rows = values.shape[1], columns = values.shape[2];
+  check.range("E", batches, 0, kMaxCount);
+  check.range("N", rows, 0, kMaxCount);
   check.range("K", columns, 1, kMaxWidth);
   e.given_global_scale = check.optional_floats("global_scale", q.global_scale, {{"E", batches}});
   e.group_size = q.group_size != kImplied ? q.group_size : f.group ? f.group : kWhole;
@@ -130,8 +132,13 @@ void encode(const DLTensor& values, const Quantizer& q, const Codes& given, Stre
   if (out.block_rows > 1) scales_across_rows(out.scales, e.spec.scales, out.block_rows);
   // Padding gets multiplied by kernels that read whole tiles, so it must not hold a NaN code.
   if (q.scale_layout != ScaleLayout::LINEAR &&
-      e.spec.scales.shape[1] > i64(out.rows) * out.groups())
-    check.run(FillJob{grid_of(e.spec.scales), out.scales, {}}, stream);
+      e.spec.scales.shape[1] > i64(out.rows) * out.groups()) {
+    // As a matrix, since its bytes may outnumber an int.
+    const int width = round_up(out.groups(), 4), height = e.spec.scales.shape[1] / width;
+    const i64* stride = out.scales.stride;
+    const View cells{out.scales.data, {stride[0], width * stride[1], stride[1]}, out.scales.type};
+    check.run(FillJob{{out.batches, height, width}, cells, {}}, stream);
+  }
   const Grid groups{out.batches, out.rows, q.per_token ? 1 : out.groups()};
   check.run(EncodeJob{groups, e.values, out, q.format, q.scale_rule, q.per_token}, stream);
 }
@@ -161,6 +168,8 @@ void pack(const Codes& codes, const Weights& given, Stream stream) {
   check.conforms("packed scales", given.scales, spec.scales);
   check.conforms("packed zeros", given.zeros, spec.zeros);
   check.conforms("scale_bounds", given.scale_bounds, spec.scale_bounds);
+  if (given.global_scale != codes.global_scale)
+    check.absent("a packed global_scale", given.global_scale, "since that of the codes serves");
   const Weights weights{given.data ? given.data : codes.codes,
                         given.scales,
                         given.zeros,

@@ -2,12 +2,10 @@
 
 #include <tvm/ffi/dtype.h>
 
-#include <limits>
+#include <algorithm>
 
 namespace moekern {
 namespace {
-
-constexpr i64 kMaxCount = std::numeric_limits<int>::max() - 128;  // room to round up to a tile
 
 i64 size_of(const DLTensor* tensor, int axis) {
   return tensor && axis < tensor->ndim ? tensor->shape[axis] : 1;
@@ -162,8 +160,9 @@ CodeMatrix check_codes(Checker& check, const Codes& c, bool written) {
   check_scale_layout(check, c.format, c.scale_layout);
   const Element element = traits(c.format).element;
   const i64 held = size_of(c.codes, 2), rows = size_of(c.codes, 1), batches = size_of(c.codes, 0);
-  const i64 columns =
-      c.columns != kImplied ? c.columns : lesser(held, kMaxCount) * 8 / bits_of(element);
+  const i64 columns = c.columns != kImplied
+                          ? c.columns
+                          : std::clamp<i64>(held, 0, kMaxCount) * 8 / bits_of(element);
   check.range("K", columns, 1, kMaxWidth);
   CodeMatrix m;
   m.codes = mark(check.bytes(element, "codes", c.codes,
