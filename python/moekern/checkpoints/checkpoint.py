@@ -165,6 +165,8 @@ def _read_shard(
 
 def _settings(stored: StoredLayer, experts: range, given: Settings) -> Settings:
     found = stored.settings | ({} if "activation" in given else stored.activation())
+    if (limit := found.get("limit")) is not None and not np.all(np.asarray(limit, float) >= 0):
+        raise ValueError(f"the activation's limit must not be negative or NaN, got {limit}")
     expert_map = found.pop("expert_map", None)
     if expert_map is not None and len(experts) != stored.fc2.count:
         raise ValueError("experts cannot be used with a saved shard, which has an expert_map")

@@ -115,18 +115,26 @@ def _nearest(values: Floats, element: Any) -> Floats:
     return np.clip(values, -largest, largest).astype(element).astype(np.float64)
 
 
-def round_rows(rows: Floats, format: str, static_scale: float | None = None) -> Floats:
-    """What `activation_quant` makes of a GEMM's input."""
+def round_rows(
+    rows: Floats,
+    format: str,
+    static_scale: float | None = None,
+    tilt: tuple[float, float] = (1, 1),
+) -> Floats:
+    """What `activation_quant` makes of a GEMM's input.
+
+    `tilt` multiplies NVFP4's scales and the values just before they are rounded, to decide ties.
+    """
     element, group = _MINIFLOATS.get(format), {"fp8": 128, "nvfp4": 16}.get(format, 32)
     blocks = np.pad(rows, [(0, 0), (0, -rows.shape[1] % group)]).reshape(len(rows), -1, group)
     largest = 127 if element is None else float(ml_dtypes.finfo(element).max)
     scale = np.maximum(np.abs(blocks).max(axis=2, keepdims=True) / largest, 2.0**-126)
     if format == "nvfp4":
         outer = static_scale or scale.max(axis=1, keepdims=True) / 448
-        scale = _nearest(scale / outer, _E4M3) * outer
+        scale = _nearest(tilt[0] * scale / outer, _E4M3) * outer
     elif format.startswith("mx"):
         scale = 2 ** np.ceil(np.log2(scale))
     elif static_scale:
         scale = np.full_like(scale, static_scale)
-    rounded = _nearest(blocks / np.where(scale == 0, np.inf, scale), element) * scale
+    rounded = _nearest(tilt[1] * blocks / np.where(scale == 0, np.inf, scale), element) * scale
     return np.asarray(rounded.reshape(len(rows), -1)[:, : rows.shape[1]])
