@@ -70,6 +70,12 @@ def make_call(experts, tokens, top_k=2, dtype="bfloat16", seed=1):
     return [normal(rng, tokens, hidden, dtype=dtype), experts, weights, ids]
 
 
+def repeated(front, array, *shape):
+    """A broadcast view, which takes no more memory."""
+    array = front.put(array)
+    return array.expand(shape) if front.framework == "torch" else np.broadcast_to(array, shape)
+
+
 def rows_of(call, rows):
     x, experts, weights, ids = call
     return [x[rows], experts, weights[rows], ids[rows]]

@@ -9,6 +9,7 @@ import torch
 
 import moekern as mk
 from flashinfer_calls import EXPERTS, HIDDEN, INNER, NUMBERS, ROUNDING, TOP_K, Call, exact
+from graphs import assert_replays
 from layers import ROUNDED_TOLERANCE, TOLERANCE, assert_same_bits, row_errors
 from moekern.interop import flashinfer as fi
 from moekern.interop.flashinfer import tuning
@@ -362,12 +363,4 @@ def test_autotune_times_the_largest_batch_once(mode, monkeypatch):
 @pytest.mark.parametrize("mode", MODES)
 def test_cuda_graph_replays_with_new_inputs(mode, options):
     given, new = (Call(mode, seed=seed, **GPT_OSS).on("cuda", **options) for seed in (1, 2))
-    expected = fi.cutlass_fused_moe(**new)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = fi.cutlass_fused_moe(**given)
-    for name, value in new.items():
-        if isinstance(value, torch.Tensor):
-            given[name].copy_(value)
-    graph.replay()
-    for result, wanted in zip(results, expected, strict=True):
-        assert_same_bits(result, wanted)
+    assert_replays(fi.cutlass_fused_moe, given, new)

@@ -20,6 +20,7 @@ from flashinfer_calls import (
     to_mx,
     to_nvfp4,
 )
+from graphs import assert_replays
 from layers import ROUNDED_TOLERANCE, TOLERANCE, assert_same_bits, row_errors
 from moekern.interop import flashinfer as fi
 
@@ -271,7 +272,7 @@ def test_serial_launch_is_refused_where_the_op_has_no_such_option():
 
 @pytest.mark.cuda
 def test_cuda_graph_replays_with_new_inputs():
-    def work(pairs):
+    def work(**pairs):
         x, factor = pairs["x"][:, :64], pairs["topk_weights"][:1]
         values, ids = x.new_empty(6, 2), x.new_empty(6, 2, dtype=torch.int32)
         fi.fused_topk_deepseek(x, x[0], 4, 2, 2, 2.5, values, ids)
@@ -281,12 +282,4 @@ def test_cuda_graph_replays_with_new_inputs():
 
     given, new = make_pairs("cuda"), make_pairs("cuda", seed=1)
     new |= {name: value for name, value in given.items() if isinstance(value, list)}
-    expected = work(new)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = work(given)
-    for name, value in new.items():
-        if isinstance(value, torch.Tensor):
-            given[name].copy_(value)
-    graph.replay()
-    for result, wanted in zip(results, expected, strict=True):
-        assert_equal(result, wanted)
+    assert_replays(work, given, new, assert_equal)

@@ -1,5 +1,6 @@
 """What needs a process of its own: imports, forks, and the kernels that the environment selects."""
 
+import concurrent.futures
 import os
 import subprocess
 import sys
@@ -57,6 +58,42 @@ OPENMP = "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()"
 @pytest.mark.parametrize("before", ["work()", f"{OPENMP}; work()", OPENMP])
 def test_fork(before):
     assert python("-c", WORK + FORK.format(before=before)) == "child is right"
+
+
+@pytest.mark.cuda
+def test_after_a_fork_the_cpu_works_and_the_gpu_gives_an_error():
+    program = f"""{WORK}
+import os, signal, fronts, layers, moekern, torch
+call = fronts.TORCH_CUDA.put(layers.make_call(layers.make_experts(), 3))
+out, workspace = moekern.fused_moe(*call), call[0].new_empty(1 << 20, dtype=torch.uint8)
+if os.fork() == 0:
+    signal.alarm(60)
+    work()
+    try:
+        moekern.fused_moe(*call, out=out, workspace=workspace)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+assert os.wait()[1] == 0
+layers.check(fronts.TORCH_CUDA, layers.make_call(layers.make_experts(), 3))
+"""
+    assert "initialization error" in python("-c", program)
+
+
+def test_100_000_calls_leak_nothing(device):
+    """A leak of one small block a call would be 3 MB."""
+    resident, *others = map(int, python("soak.py", device.device).split())
+    assert resident < 2**18 and others == [0, 0, 0]
+
+
+def test_processes_may_start_at_once_and_write_no_file(tmp_path):
+    (closed := tmp_path / "closed").mkdir(mode=0)
+    program = "import fronts, layers as l; l.check(fronts.NUMPY, l.make_call(l.make_experts(), 3))"
+    places = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(tmp_path))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: python("-c", program, PATH=str(closed), **places), range(8)))
+    closed.rmdir()
+    assert not list(tmp_path.iterdir())
 
 
 def test_beside_torch_no_second_pool_is_started():

@@ -18,6 +18,7 @@ from layers import (
     make_call,
     make_experts,
     make_weights,
+    repeated,
     rows_of,
 )
 
@@ -204,17 +205,11 @@ def test_the_workspace_is_monotonic_and_bounded(device):
     experts = device.put(make_experts(shape=(8, 7168, 32)))
 
     def size(tokens):
-        def repeated(columns, dtype):
-            row = device.put(np.zeros((1, columns), dtype))
-            return (
-                row.expand(tokens, -1)
-                if device.framework == "torch"
-                else np.broadcast_to(row, (tokens, columns))
-            )
-
-        return mk.workspace_size(
-            repeated(7168, BF16), experts, repeated(8, "float32"), repeated(8, "int32")
+        x, weights, ids = (
+            repeated(device, np.zeros(columns, dtype), tokens, columns)
+            for columns, dtype in [(7168, BF16), (8, "float32"), (8, "int32")]
         )
+        return mk.workspace_size(x, experts, weights, ids)
 
     sizes = [size(tokens) for tokens in (0, 1, 8, 9, 100, 4096, 8000, 9000, 32000, 10**7, 2**33)]
     assert sizes == sorted(sizes)
@@ -253,6 +248,7 @@ def test_strided_weights(device, dtype, tokens):
         )
 
 
+@pytest.mark.usefixtures("much_memory")
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_weights_beyond_4_gib(device, tokens):
     """Only the last expert is ever touched, so on the CPU the rest takes no memory."""

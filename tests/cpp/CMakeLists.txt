@@ -8,10 +8,14 @@ add_subdirectory(${root}/examples/embed embed EXCLUDE_FROM_ALL)
 find_package(Threads REQUIRED)
 enable_testing()
 
-add_executable(layer layer.cpp)
-target_include_directories(layer PRIVATE ${root}/examples/embed)
-target_link_libraries(layer PRIVATE installed_moekern Threads::Threads)
+foreach(program layer ops)
+  add_executable(${program} ${program}.cpp)
+  target_include_directories(${program} PRIVATE ${root}/examples/embed)
+  target_link_libraries(${program} PRIVATE installed_moekern Threads::Threads)
+endforeach()
+target_compile_options(ops PRIVATE -fno-strict-aliasing)  # it writes integers into enums
 add_test(NAME layer COMMAND layer)
+add_test(NAME ops COMMAND ops ${root}/tests/data/layout-1.safetensors)
 
 add_executable(split split.cpp ${root}/cpp/cpu/schedule.cpp ${root}/cpp/ops/workspace.cpp)
 target_include_directories(split PRIVATE ${root}/cpp ${root}/cpp/include)

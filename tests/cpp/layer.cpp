@@ -8,17 +8,12 @@
 #include <thread>
 
 #include "arena.h"
+#include "expect.h"
 #include "reference.h"
 
 namespace {
 
 constexpr int64_t kTokens = 29, kExperts = 3, kTopK = 2, kHidden = 336, kInner = 80;
-
-int failures = 0;
-
-void expect(bool holds, const std::string& claim) {
-  if (!holds) ++failures, std::printf("FAILED: %s\n", claim.c_str());
-}
 
 struct Case {
   Arena arena;
@@ -138,6 +133,6 @@ int main() {
 #define X(name, text, ...) test_format(mk::Format::name, text);
   MOEKERN_FORMATS(X)
 #undef X
-  std::printf("%s: %d failures\n", mk::capabilities().cpu_isa.c_str(), failures);
+  std::printf("%s: %d failures\n", mk::capabilities().cpu_isa.c_str(), int(failures));
   return failures != 0;
 }

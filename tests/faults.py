@@ -1,0 +1,143 @@
+"""Plants faults in a copy of the library, and checks that the tests notice each one.
+
+One build holds them all, and PLANTED_FAULT chooses which acts. `faults.py TVM_FFI_ROOT`.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+BUILD = ROOT / "build/faults"
+SWITCH = """
+#include <cstdlib>
+inline const int planted = std::atoi(std::getenv("PLANTED_FAULT"));
+"""
+BOUNDS, PROPERTIES = "test_bounds.py::test_random_layers", "test_properties.py::test_"
+MEMORY = "test_memory.py::test_"
+SAME_BITS = "test_every_op.py::test_a_row_has_the_same_bits_in_any_batch"
+
+# The tests that must each fail, the file, and a piece of it with `@right@wrong@` at the fault.
+FAULTS = {
+    "gate and up swapped": (
+        [BOUNDS, PROPERTIES + "the_layer"],
+        "core/activation.h",
+        "return @silu(g) * u@silu(u) * g@;",
+    ),
+    "no clamp": (
+        [PROPERTIES + "the_layer", "test_layer.py::test_activation_parameters"],
+        "core/activation.h",
+        "(@clamp(u)@u@ + v.beta)",
+    ),
+    "no bias in FC1": ([BOUNDS], "cpu/rows.h", "if (@!bias@true@) return;"),
+    "no bias in FC2": ([BOUNDS], "cpu/layer.h", "if (@add_bias@false@ && p.bias)"),
+    "one row zeroed": (
+        [BOUNDS, SAME_BITS],
+        "cpu/rows.h",
+        "if (@row < 0@row < 0 || token == 33@) continue;",
+    ),
+    "the last column skipped": (
+        [BOUNDS, PROPERTIES + "the_layer"],
+        "cpu/rows.h",
+        "for (int i = @count@count - count % 2@; i < kRunColumns",
+    ),
+    "the last rows of an adapter skipped": (
+        [PROPERTIES + "bgmv", PROPERTIES + "adapters"],
+        "cpu/adapters.h",
+        "for (int r = 0; r < @rows@0@; ++r) out[",
+    ),
+    "a 32-bit offset of a row": (
+        [MEMORY + "rows_past_32_bit_offsets", MEMORY + "quantized_weights_past_32_bit_offsets"],
+        "core/view.h",
+        "return data + @i * stride[0]@int(i * stride[0])@ + j",
+    ),
+    "a 32-bit offset in the combine": (
+        [MEMORY + "combine_past_32_bit_offsets"],
+        "core/layer.h",
+        "(data + @index * stride@int(index * stride)@);",
+    ),
+    "a read past a buffer": (
+        [MEMORY + "guard_pages"],
+        "cpu/rows.h",
+        "load_run(type, from, stride, @count@round_up(count, 8)@, run.values);",
+    ),
+    "an output left unwritten": (
+        [MEMORY + "poisoned_outputs_workspaces_and_margins"],
+        "cpu/rows.h",
+        "@call.row_of(route) < 0@false@ && i < call.inner()",
+    ),
+    "a last bit that depends on the batch": (
+        [SAME_BITS],
+        "cpu/layer.h",
+        "one = splat<Floats>(@1@1 + (tile.rows > 6) * 0x1p-23f@);",
+    ),
+    "a NaN hidden by a maximum": (
+        ["test_promises.py::test_no_activation_hides_a_nan"],
+        "core/activation.h",
+        "return @x < limit ? splat<F>(limit) : x@x > limit ? x : splat<F>(limit)@;",
+    ),
+    "float32 carried in bfloat16": (
+        [BOUNDS],
+        "ops/layer.cpp",
+        "call.fc2.output.type = @call.out.type == Element::BF16@true@ ?",
+    ),
+    "a leak in the router": (
+        ["test_process.py::test_100_000_calls_leak_nothing"],
+        "ops/route.cpp",
+        "check.run(call, @stream@std::calloc(1, 32)@);",
+    ),
+}
+
+
+def planted_sources():
+    texts = {"core/base.h": (ROOT / "cpp/core/base.h").read_text() + SWITCH}
+    for number, (_, file, pattern) in enumerate(FAULTS.values(), 1):
+        text = texts.get(file) or (ROOT / "cpp" / file).read_text()
+        before, right, wrong, after = pattern.split("@")
+        assert text.count(before + right + after) == 1, f"{file} has changed at {pattern}"
+        chosen = f"(planted == {number} ? ({wrong}) : ({right}))"
+        texts[file] = text.replace(before + right + after, before + chosen + after)
+    return texts
+
+
+def build(tvm_ffi):
+    source = BUILD / "source"
+    for folder in ("bindings", "cmake", "cpp"):
+        shutil.copytree(ROOT / folder, source / folder, dirs_exist_ok=True)
+    shutil.copy2(ROOT / "CMakeLists.txt", source)
+    for file, text in planted_sources().items():
+        (source / "cpp" / file).write_text(text)
+    options = [f"-DTVM_FFI_ROOT={tvm_ffi}", "-DMOEKERN_CUDA=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    subprocess.run(["cmake", "-S", source, "-B", BUILD, "-GNinja", *options], check=True)
+    subprocess.run(["cmake", "--build", BUILD], check=True)
+
+
+def run_tests(number, *tests):
+    """pytest's status, or minus a signal."""
+    environment = {"PLANTED_FAULT": str(number), "LD_LIBRARY_PATH": str(BUILD / "lib")}
+    command = [sys.executable, "-m", "pytest", "-x", "-m", "not cuda"]
+    return subprocess.run(
+        [*command, *tests], cwd=ROOT / "tests", env=os.environ | environment, capture_output=True
+    ).returncode
+
+
+def main(tvm_ffi):
+    build(tvm_ffi)
+    every_test = sorted({test for tests, *_ in FAULTS.values() for test in tests})
+    if run_tests(0, *every_test) != 0:
+        sys.exit("the tests fail without any fault")
+    missed = 0
+    for number, (name, (tests, *_)) in enumerate(FAULTS.items(), 1):
+        for test in tests:
+            status = run_tests(number, test)
+            caught = status in (1, -signal.SIGSEGV)
+            missed += not caught
+            print(f"{name}: {'caught' if caught else f'MISSED ({status})'} by {test}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
