@@ -52,5 +52,5 @@ sanitize-thread: $(TESTED) | $(TVM_FFI)
 sanitize-cuda: $(TESTED)
 	for tool in memcheck racecheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		--kernel-name kns=moekern $(BIN)/python tests/every_kernel.py || exit; \
+		--kernel-name kns=moekern --num-cuda-barriers 128 $(BIN)/python tests/every_kernel.py || exit; \
 	done

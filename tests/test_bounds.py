@@ -42,6 +42,10 @@ def _spread(w):
 AWKWARD = {
     "one value dominates": _outlier,
     "rows far apart": _spread,
+    "zero and tiny blocks": lambda w: (
+        w * np.resize(np.float32([1, 0, 1e-30]).repeat(32), w.shape[2])
+    ),
+    "all zero": np.zeros_like,
     "errors of one sign": lambda w: np.full_like(w, 0.0123),
     "sums that cancel": lambda w: np.resize(np.float32([0.1, -0.1]), w.shape) + w / 1000,
 }

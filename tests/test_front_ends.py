@@ -19,6 +19,7 @@ from layers import (
     rows_of,
 )
 from moekern import ActivationType
+from ops import assert_all_same_bits, every_op
 
 
 @pytest.mark.parametrize("format", [*PLAIN, "int4", "fp8", "nvfp4"])
@@ -134,3 +135,13 @@ def test_cupy_side_stream_and_capture(tokens):
         stream.synchronize()
     assert_matches_reference(eager, first)
     assert_matches_reference(out, second)
+
+
+@every_op
+def test_every_op_gives_the_bits_of_its_device(front, make):
+    call = make(5, 0)
+    next(iter(call.rows.values()))[3] = np.nan
+    if "topk_indices" in call.rows:
+        call.rows["topk_indices"][2] = -(2**31), 2**31 - 1, 0
+    expected = call.results(fronts.NUMPY if front.device == "cpu" else fronts.TORCH_CUDA)
+    assert_all_same_bits(call.results(front), expected)

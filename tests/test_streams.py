@@ -28,7 +28,7 @@ extern "C" __global__ void copy_late(uint4* to, const uint4* from, int count) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  pause(1000000);
+  pause(20000000);
   for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from[i];
 }
 """
@@ -71,7 +71,7 @@ def test_a_graph_of_one_token_keeps_to_its_own_memory():
 
 
 class Late(Packed):
-    """The kernel ahead lets the op start at once, and writes its buffers a millisecond later."""
+    """The kernel ahead lets the op start at once, and writes its buffers 20 ms later."""
 
     def __init__(self, kernel):
         super().__init__()
