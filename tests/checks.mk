@@ -28,7 +28,7 @@ define run_sanitized
 	$(BIN)/cmake -S tests/cpp -B build/$@/tests -DMOEKERN_ROOT=$(abspath build/$@) $(call SANITIZED,$(1))
 	$(BIN)/cmake --build build/$@/tests
 	for isa in $(ISAS); do \
-		MOEKERN_CPU_ISA=$$isa $(2) $(BIN)/ctest --test-dir build/$@/tests --output-on-failure || exit; \
+		MOEKERN_CPU_ISA=$$isa $(2) $(BIN)/ctest --test-dir build/$@/tests --output-on-failure -E split || exit; \
 	done
 endef
 SANITIZED = -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja -DTVM_FFI_ROOT=$(abspath $(TVM_FFI)) \

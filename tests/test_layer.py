@@ -29,7 +29,10 @@ pytestmark = pytest.mark.kernels
 
 
 def exact_in_bf16(weights):
-    """A GPU rounds each weight to bf16, which can tip a large activation to its next code."""
+    """A GPU rounds each weight to bf16, which can tip a large activation to its next code.
+
+    test_bounds.py takes these formats as they come, with limits that allow for no such tipping.
+    """
     powers = np.ldexp(np.sign(weights.scales), np.frexp(weights.scales.astype("float32"))[1] - 1)
     return dataclasses.replace(weights, scales=powers.astype(weights.scales.dtype))
 
