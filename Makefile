@@ -78,6 +78,7 @@ format: $(VENV)/lint.stamp
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED)
 
+include tests/checks.mk
 include release/release.mk
 
 $(VENV)/tools.stamp:
