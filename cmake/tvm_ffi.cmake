@@ -13,7 +13,10 @@ lib/ and include/, such as tvm_ffi/ in an unzipped wheel of apache-tvm-ffi")
   return()
 endif()
 
+# A program's RUNPATH serves only the libraries that it names itself, so it must name this one even
+# if it calls nothing in it.
 add_library(moekern::tvm_ffi SHARED IMPORTED GLOBAL)
 set_target_properties(moekern::tvm_ffi PROPERTIES
   IMPORTED_LOCATION ${moekern_tvm_ffi_library}
-  INTERFACE_INCLUDE_DIRECTORIES ${moekern_tvm_ffi_headers})
+  INTERFACE_INCLUDE_DIRECTORIES ${moekern_tvm_ffi_headers}
+  INTERFACE_LINK_OPTIONS "LINKER:--push-state,--no-as-needed,${moekern_tvm_ffi_library},--pop-state")
