@@ -46,7 +46,7 @@ sanitize-address: $(TESTED) | $(TVM_FFI)
 
 # TSan fails to start where the kernel randomises many bits of an address.
 sanitize-thread: $(TESTED) | $(TVM_FFI)
-	$(call run_sanitized,-fsanitize=thread,setarch -R)
+	$(call run_sanitized,-fsanitize=thread -Wno-tsan,setarch -R)
 
 # Without torch's cache, every tensor is an allocation of its own size.
 sanitize-cuda: $(TESTED)

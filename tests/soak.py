@@ -1,16 +1,16 @@
-"""Prints what 100,000 calls add in resident bytes, threads, open files and torch's GPU memory.
+"""Prints, as JSON, what 100,000 calls add to the process.
 
 `soak.py cpu` or `soak.py cuda`.
 """
 
 import contextlib
+import ctypes
 import gc
+import json
 import mmap
 import os
 import sys
 from pathlib import Path
-
-import numpy as np
 
 import fronts
 import moekern as mk
@@ -18,15 +18,29 @@ from layers import make_call, make_experts
 from moekern import stages
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("other", ctypes.c_size_t * 7),
+        ("used", ctypes.c_size_t),
+        ("rest", ctypes.c_size_t * 2),
+    )
+
+
 def usage():
+    """Resident memory alone would miss a small leak, which first fills the heap's gaps."""
     gc.collect()
-    on_gpu = 0
     if torch := sys.modules.get("torch"):
         torch.cuda.synchronize()
-        on_gpu = torch.cuda.memory_reserved()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    counts = (len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
-    return np.array([resident, *counts, on_gpu])
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    return {
+        "resident": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE,
+        "heap": mallinfo().used,
+        "objects": sys.getallocatedblocks(),
+        "threads": len(os.listdir("/proc/self/task")),
+        "files": len(os.listdir("/proc/self/fd")),
+        "gpu": torch.cuda.memory_reserved() if torch else 0,
+    }
 
 
 def main(device):
@@ -62,7 +76,7 @@ def main(device):
     run(5_000)
     before = usage()
     run(100_000)
-    print(*usage() - before)
+    print(json.dumps({name: amount - before[name] for name, amount in usage().items()}))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ near_tiles = st.builds(
     int.__add__, one_of([8, 16, 32, 48, 64, 128, 192, 256, 384]), one_of([0, 0, 0, -1, 1, 8])
 )
 widths = near_tiles | st.integers(1, 300)
-batches = st.integers(0, 9) | st.integers(0, 70)
+batches = one_of([*range(1, 10), 0]) | st.integers(10, 70)
 PARAMETERS = {
     ActivationType.Swiglu: ("alpha", "beta", "limit"),
     ActivationType.SwigluBias: ("alpha", "beta", "limit"),
@@ -73,7 +73,8 @@ def layer_calls(draw):
             ((count, hidden, inner), draw(st.just(first) | formats)),
         ]
     )
-    optional = {name: rng.uniform(0.5, 3, count) for name in PARAMETERS.get(activation, ())}
+    parameters = PARAMETERS.get(activation, ()) if draw(st.booleans()) else ()
+    optional = {name: rng.uniform(0.5, 3, count) for name in parameters}
     optional["fc1_bias"] = normal(rng, count, rows, dtype=draw(dtypes))
     optional["fc2_bias"] = normal(rng, count, hidden, dtype=draw(dtypes))
     if unit := {"int8": 1 / 127, "fp8": 1 / 448, "nvfp4": 1 / 2688}.get(rounding):
@@ -86,7 +87,7 @@ def layer_calls(draw):
         weight_input=draw(st.booleans()),
         **{name: value for name, value in optional.items() if draw(st.booleans())},
     )
-    slots = draw(batches), draw(st.integers(0, 5))
+    slots = draw(batches), draw(one_of([1, 2, 3, 4, 5] * 2 + [0]))
     x = normal(rng, slots[0], hidden, scale=draw(one_of([1, 1e-3, 4])), dtype=dtype)
     ids = rng.choice([*range(count)] * 4 + [-1, count, 2**31 - 1], slots).astype(np.int32)
     return [x, experts, normal(rng, *slots, dtype=draw(dtypes)), ids], rounding
