@@ -150,9 +150,9 @@ void define_enums(nb::module_& m) {
 
 void define_capabilities(nb::module_& m) {
   nb::class_<Support>(m, "Support", "One combination that `fused_moe` runs.")
-      .def_ro("device", &Support::device)
+      .def_ro("device", &Support::device, "\"cpu\" or \"cuda\".")
       .def_ro("format", &Support::format, "Of the weights; a dtype for plain ones.")
-      .def_ro("activation_quant", &Support::activation_quant)
+      .def_ro("activation_quant", &Support::activation_quant, "As for `fused_moe`, or \"none\".")
       .def_ro("dtype", &Support::dtype, "Of x and the result.")
       .def_ro("operand", &Support::operand, "The type that the GEMMs multiply in.")
       .def("__repr__", [](const Support& s) {
@@ -160,22 +160,26 @@ void define_capabilities(nb::module_& m) {
             .format(s.device, s.format, s.dtype, s.activation_quant, s.operand);
       });
   nb::class_<Capabilities>(m, "Capabilities", "What this build and this machine offer.")
-      .def_ro("version", &Capabilities::version)
-      .def_ro("cpu_isa", &Capabilities::cpu_isa)
-      .def_ro("cpu_threads", &Capabilities::cpu_threads)
-      .def_ro("cuda_devices", &Capabilities::cuda_devices)
+      .def_ro("version", &Capabilities::version, "Of the library.")
+      .def_ro("cpu_isa", &Capabilities::cpu_isa, "The instruction set in use.")
+      .def_ro("cpu_threads", &Capabilities::cpu_threads, "How many a call uses.")
+      .def_ro("cuda_devices", &Capabilities::cuda_devices, "The GPUs' names.")
       .def_ro("cuda_error", &Capabilities::cuda_error, "Why there are no CUDA devices.")
-      .def_ro("support", &Capabilities::support)
+      .def_ro("support", &Capabilities::support, "For the CPU and the first GPU.")
       .def("__repr__", [](const Capabilities& c) {
         return nb::str("<moekern {}: {} threads of {}; CUDA: {}>")
             .format(c.version, c.cpu_threads, c.cpu_isa,
                     c.cuda_devices.empty() ? nb::cast(c.cuda_error) : nb::cast(c.cuda_devices));
       });
   m.def("capabilities", &capabilities,
-        "Report the instruction set, the devices and the supported formats.");
+        "Report the instruction set, the devices and the supported formats.\n\n"
+        "Returns\n-------\nCapabilities");
+  m.def("support_table", &support_table);
   m.def("set_num_threads", &set_num_threads, "threads"_a,
-        "Set the number of CPU threads. 0 restores the default: OpenMP's setting if the process "
-        "uses OpenMP, as torch does, and otherwise the CPUs that it may run on.");
+        "Set the number of CPU threads.\n\n"
+        "Parameters\n----------\nthreads : int\n"
+        "    0 restores the default: OpenMP's setting if the process uses OpenMP, as torch does,\n"
+        "    and otherwise the CPUs that it may run on.");
 }
 
 }  // namespace

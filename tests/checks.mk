@@ -25,7 +25,7 @@ define run_sanitized
 	$(BIN)/cmake -S . -B build/$@/library -DMOEKERN_CUDA=OFF $(call SANITIZED,$(1))
 	$(BIN)/cmake --build build/$@/library
 	$(BIN)/cmake --install build/$@/library --prefix build/$@
-	$(BIN)/cmake -S tests/cpp -B build/$@/tests -DMOEKERN_ROOT=$(abspath build/$@) $(call SANITIZED,$(1))
+	$(BIN)/cmake -S tests/cpp -B build/$@/tests -DCMAKE_PREFIX_PATH=$(abspath build/$@) $(call SANITIZED,$(1))
 	$(BIN)/cmake --build build/$@/tests
 	for isa in $(ISAS); do \
 		MOEKERN_CPU_ISA=$$isa $(2) $(BIN)/ctest --test-dir build/$@/tests --output-on-failure -E split || exit; \

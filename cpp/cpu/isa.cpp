@@ -19,8 +19,7 @@ Isa allowed_isa() {
 
 struct Choice {
   const Backend& backend;
-  int int8_dot_bits = 0;  // of the widest weights that it takes
-  bool bf16_dot = false, byte_tables = false;
+  Dots dots;
 };
 
 Choice choose() {
@@ -33,10 +32,11 @@ Choice choose() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (allowed >= kAvx512 && has_avx512) {
-    return {avx512::backend(), __builtin_cpu_supports("avx512vnni") ? 8 : 0,
-            __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vbmi") != 0};
+    return {avx512::backend(),
+            {__builtin_cpu_supports("avx512vnni") ? kAvx512Dots.int8_bits : 0,
+             __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vbmi") != 0}};
   }
-  if (allowed >= kAvx2 && has_avx2) return {avx2::backend(), 4};
+  if (allowed >= kAvx2 && has_avx2) return {avx2::backend(), kAvx2Dots};
 #endif
   return {portable::backend()};
 }
@@ -50,13 +50,6 @@ const Choice& choice() {
 
 const Backend& best_backend() { return choice().backend; }
 
-bool has_bf16_dot(Element weights) {
-  return choice().bf16_dot && (weights != Element::E4M3 || choice().byte_tables);
-}
-
-bool has_int8_dot(Element weights) {
-  return (is_integer(weights) || weights == Element::E2M1) &&
-         bits_of(weights) <= choice().int8_dot_bits;
-}
+const Dots& best_dots() { return choice().dots; }
 
 }  // namespace moekern::cpu

@@ -18,16 +18,21 @@ Matrix default_weights(const FormatTraits& format) {
   return m;
 }
 
-void list_support(bool cuda, std::vector<Support>& support) {
-  const bool fp8 = cuda && cuda_backend().multiplies_fp8(0);
+struct DeviceKind {
+  const char* name;
+  cpu::Dots dots;
+  bool cuda = false, fp8 = false;
+};
+
+void list_support(const DeviceKind& kind, std::vector<Support>& support) {
   const auto add = [&](const char* format, const Matrix& weights) {
     for (Format rounding : kActivationFormats) {
       for (Element x : kPlainTypes) {
-        const Element operand = fp8 && has_fp8_operand(weights, {rounding})
-                                    ? Element::E4M3
-                                    : operand_type(cuda, weights.element(), x, {rounding});
-        support.push_back(
-            {cuda ? "cuda" : "cpu", format, name_of(rounding), name_of(x), name_of(operand)});
+        const Element operand =
+            kind.fp8 && has_fp8_operand(weights, {rounding})
+                ? Element::E4M3
+                : operand_type(kind.cuda, weights.element(), x, {rounding}, kind.dots);
+        support.push_back({kind.name, format, name_of(rounding), name_of(x), name_of(operand)});
       }
     }
   };
@@ -54,9 +59,21 @@ Capabilities capabilities() {
   } catch (const std::exception& error) {
     result.cuda_error = error.what();
   }
-  list_support(false, result.support);
-  if (!result.cuda_devices.empty()) list_support(true, result.support);
+  list_support({"cpu", cpu::best_dots()}, result.support);
+  if (!result.cuda_devices.empty())
+    list_support({"cuda", {}, true, cuda_backend().multiplies_fp8(0)}, result.support);
   return result;
+}
+
+std::vector<Support> support_table() {
+  constexpr DeviceKind kKinds[] = {{"portable"},
+                                   {"avx2", cpu::kAvx2Dots},
+                                   {"avx512", cpu::kAvx512Dots},
+                                   {"sm_80", {}, true},
+                                   {"sm_90", {}, true, true}};
+  std::vector<Support> support;
+  for (const DeviceKind& kind : kKinds) list_support(kind, support);
+  return support;
 }
 
 }  // namespace moekern

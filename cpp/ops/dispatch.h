@@ -11,12 +11,13 @@ constexpr Format kActivationFormats[] = {Format::Plain, Format::Int8,  Format::F
 
 // The type that a GEMM multiplies in. Float32 serves every combination, so the rule is total;
 // a narrower type is chosen where the device has one and it costs no precision that was asked for.
-inline Element operand_type(bool cuda, Element weights, Element x, InputRounding rounding) {
-  if (!cuda && rounding.format == Format::Int8 && cpu::has_int8_dot(weights)) return Element::Int8;
+inline Element operand_type(bool cuda, Element weights, Element x, InputRounding rounding,
+                            const cpu::Dots& dots) {
+  if (!cuda && rounding.format == Format::Int8 && dots.in_int8(weights)) return Element::Int8;
   const Element carrier = rounding ? Element::BF16 : x;
   if (is_plain(weights) && weights != carrier) return Element::F32;
   if (cuda) return carrier;
-  return carrier == Element::BF16 && cpu::has_bf16_dot(weights) ? Element::BF16 : Element::F32;
+  return carrier == Element::BF16 && dots.in_bf16(weights) ? Element::BF16 : Element::F32;
 }
 
 // Whether FP8 tensor cores, where there are any, can stand in for bf16 ones. Their sums are scaled
@@ -40,7 +41,7 @@ inline bool suits_copy_engine(const Matrix& m) {
 
 inline Element operand_type(bool cuda, const Matrix& weights, Element x, InputRounding rounding) {
   if (cuda && !suits_copy_engine(weights)) return Element::F32;
-  return operand_type(cuda, weights.element(), x, rounding);
+  return operand_type(cuda, weights.element(), x, rounding, cpu::best_dots());
 }
 
 }  // namespace moekern

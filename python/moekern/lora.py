@@ -76,7 +76,7 @@ def bgmv_moe_shrink(x: Array, lora_a: Array, topk_indices: Array, lora_indices: 
 
     Returns
     -------
-    array
+    Array
         float32 `[T, k, R]`.
     """
     return frameworks.run(BGMV, (x, lora_a, None, topk_indices, lora_indices), ("float32",))[0]
@@ -104,7 +104,7 @@ def bgmv_moe_expand(
 
     Returns
     -------
-    array
+    Array
         float32 `[T, k, outputs]`, or with weights `[T, outputs]`.
     """
     return frameworks.run(
@@ -129,7 +129,7 @@ def bgmv_moe(
 
     Returns
     -------
-    array
+    Array
         `[T, outputs]`, in x's dtype.
     """
     shrunk = bgmv_moe_shrink(x, lora_a, topk_indices, lora_indices)

@@ -138,7 +138,17 @@ class SplitExperts:
         *,
         activation_quant: str | None = None,
     ) -> Tensor:
-        """Run the layer. The arguments and the result are those of `fused_moe`."""
+        """Run the layer.
+
+        Parameters
+        ----------
+        x, topk_weights, topk_indices, activation_quant
+            As for `fused_moe`.
+
+        Returns
+        -------
+        Tensor
+        """
 
         def on_gpu(experts: Experts, slots: Tensor) -> Tensor:
             return fused_moe(  # type: ignore[no-any-return]

@@ -122,9 +122,9 @@ class Checkpoint(abc.ABC):
         if len(matches) == 1:
             return matches[0]
         if matches:
-            raise ValueError(f"layer must name one of {_listed(matches)}, got {layer!r}")
+            raise ValueError(f"layer must name one of {listed(matches)}, got {layer!r}")
         raise ValueError(
-            f"layer {layer!r} is dense or does not exist; experts are in {_listed(self.layers)}"
+            f"layer {layer!r} is dense or does not exist; experts are in {listed(self.layers)}"
         )
 
 
@@ -132,7 +132,7 @@ def _stack_of(layer: str) -> str:
     return _NUMBER.split(layer)[0]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     quoted = [repr(name) for name in names]
     return ", ".join(quoted if len(quoted) <= 4 else (*quoted[:3], "...", quoted[-1]))
 

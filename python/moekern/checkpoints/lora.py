@@ -10,10 +10,10 @@ from ..experts import Experts
 from ..interchange import converter_for
 from ..lora import LoRA
 from ..pytree import map_arrays
-from .checkpoint import _listed
+from .checkpoint import listed
 from .files import blame
 from .peft import Adapter, Delta
-from .safetensors import _SECOND, DOWN
+from .safetensors import DOWN, SECOND
 
 Source = str | os.PathLike[str]
 Sizes = dict[str, int]  # those that are known of E, H, I and "FC1's rows"
@@ -82,7 +82,7 @@ def load_lora(
         known = sorted({name for adapter in opened for name in adapter.layers})
         raise ValueError(
             f"load_lora: no adapter changes the experts of layer {layer!r}; they change "
-            f"{_listed(known) or 'none'}"
+            f"{listed(known) or 'none'}"
         )
     dtypes = {stored for adapter in opened for stored in adapter.dtypes}
     result = dtype or (dtypes.pop() if len(dtypes) == 1 else "float32")
@@ -114,7 +114,7 @@ def _fitted(adapter: Adapter, layer: int | str, sizes: Sizes) -> tuple[list[Delt
     if not fitting:
         shapes = sorted({f"{d.role} {[len(d.a), d.b.shape[1], d.a.shape[2]]}" for d in deltas})
         beside = ", ".join(f"{size}={value}" for size, value in sizes.items()) or "one another"
-        raise ValueError(f"the deltas of {name}, {_listed(shapes)}, do not fit {beside}")
+        raise ValueError(f"the deltas of {name}, {listed(shapes)}, do not fit {beside}")
     if len(fitting) > 1 and adapter.may_be_transposed:
         raise ValueError(
             f"PEFT before 0.19.1 does not record which side of {name} is the input, and the shapes "
@@ -154,7 +154,7 @@ def _completed(sizes: Sizes, stack: Sequence[Sequence[Delta]]) -> Sizes:
         raise ValueError("load_lora: the adapters do not tell whether FC1 is gated; pass experts=")
     if is_gated and sizes.get(_ROWS) == sizes["I"]:
         raise ValueError(
-            f"load_lora: experts has no gate, but the adapters change {_listed(sorted(roles))}"
+            f"load_lora: experts has no gate, but the adapters change {listed(sorted(roles))}"
         )
     return {"E": count, _ROWS: 2 * sizes["I"]} | sizes
 
@@ -181,7 +181,7 @@ def _stacked(stack: Sequence[Sequence[Delta]], sizes: Sizes, layout: str, dtype:
             if delta.role in DOWN:
                 fc2_a[where][:, :own], fc2_b[where][:, :, :own] = delta.a, delta.b
             elif delta.b.shape[1] < rows:
-                half = int(delta.role in _SECOND)
+                half = int(delta.role in SECOND)
                 fc1_a[where][:, half * rank : half * rank + own] = delta.a
                 fc1_b[where][:, gate_and_up[half], :own] = delta.b
             else:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoint import _listed, number_of
+from .checkpoint import listed, number_of
 from .files import blame
 from .folder import PICKLE_SUFFIXES, locate
-from .safetensors import _FIRST, _SECOND, DOWN
+from .safetensors import DOWN, FIRST, SECOND
 from .tensors import TensorFile
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_ROLES = (*_FIRST, *_SECOND, *DOWN)
+_ROLES = (*FIRST, *SECOND, *DOWN)
 _INSIDE_EXPERTS = re.compile(r"(?:base_model\.model\.)?(?P<layer>(?:.+?\.)??experts)\.(?P<rest>.+)")
 _PER_EXPERT = re.compile(rf"(\d{{1,4}})\.({'|'.join(_ROLES)})\.lora_([AB])\.weight")
 _FUSED = re.compile(r"((?:base_layer\.)*)lora_([AB])\.weight")
@@ -73,7 +73,7 @@ class Adapter:
     def find(self, layer: int | str) -> str | None:
         names = sorted(name for name in self.layers if layer in (name, number_of(name)))
         if len(names) > 1:
-            raise ValueError(f"layer must name one of {_listed(names)}, got {layer!r}")
+            raise ValueError(f"layer must name one of {listed(names)}, got {layer!r}")
         return names[0] if names else None
 
     def read(self, layer: str) -> tuple[list[Delta], bool]:

@@ -20,14 +20,14 @@ from .tensors import Shards, TensorFile
 # Not transformers' name, so that it refuses a converted folder and does not make up its experts.
 CONVERTED_INDEX = "moekern.index.json"
 
-_FIRST = ("gate_up_proj", "gate_proj", "input_linear", "w13", "w1", "fc1")
-_SECOND = ("up_proj", "w3", "fc3")
+FIRST = ("gate_up_proj", "gate_proj", "input_linear", "w13", "w1", "fc1")
+SECOND = ("up_proj", "w3", "fc3")
 DOWN = ("down_proj", "output_linear", "w2", "fc2")
 # The last two are Step's and Granite's. Other families give dense layers those names too.
 _LAYER_ENDS = ("experts", r"moe(?=\.\w+_proj)", r"block_sparse_moe(?=\.\w+put_linear)")
 _EXPERT_TENSOR = re.compile(
     rf"(?P<layer>(?:.+\.)?(?:{'|'.join(_LAYER_ENDS)}))(?:\.(?P<expert>\d{{1,9}}))?"
-    rf"\.(?P<role>{'|'.join((*_FIRST, *_SECOND, *DOWN))})(?:[._](?P<part>[\w.]+))?"
+    rf"\.(?P<role>{'|'.join((*FIRST, *SECOND, *DOWN))})(?:[._](?P<part>[\w.]+))?"
 )
 
 # For each expert, or for None if they are stacked, the full name of each part.
@@ -83,7 +83,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if layer in self.saved:
             return saved.read_experts(TensorFile(self.folder.file(self.saved[layer])))
         roles, tensors = self._roles[layer], self.tensors()
-        order = [role for role in (*_FIRST, *_SECOND, *DOWN) if role in roles]
+        order = [role for role in (*FIRST, *SECOND, *DOWN) if role in roles]
         stacked = [
             {part: tensors[name] for part, name in roles[role].get(None, {}).items()}
             for role in order

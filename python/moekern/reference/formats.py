@@ -104,7 +104,17 @@ def matrix(weights: Array | Quantized, expert: int) -> Floats:
 
 
 def dequantize(q: Quantized) -> Floats:
-    """The values of `q`, as `[E, N, K]`."""
+    """Return the values that `q` stands for.
+
+    Parameters
+    ----------
+    q : Quantized
+
+    Returns
+    -------
+    Floats
+        `[E, N, K]`.
+    """
     return np.array([matrix(q, expert) for expert in range(q.shape[0])]).reshape(q.shape)
 
 

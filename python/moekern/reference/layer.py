@@ -122,7 +122,18 @@ def fused_moe(
     lora: LoRA | None = None,
     lora_indices: Array | None = None,
 ) -> Floats:
-    """The layer, with nothing rounded but what `activation_quant` asks for."""
+    """Run the layer, with nothing rounded but what `activation_quant` asks for.
+
+    Parameters
+    ----------
+    x, experts, topk_weights, topk_indices, activation_quant, lora, lora_indices
+        As for `moekern.fused_moe`.
+
+    Returns
+    -------
+    Floats
+        `[T, H]`.
+    """
     rows, weights, ids = floats(x), floats(topk_weights), to_numpy(topk_indices)
     if experts.expert_map is not None:
         index_of = np.append(to_numpy(experts.expert_map), -1)

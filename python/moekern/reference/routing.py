@@ -36,7 +36,18 @@ def route(
     group_score: str = "top2",
     scale: float = 1.0,
 ) -> tuple[Floats, NDArray[np.int32]]:
-    """The weights and the indices of each token's experts."""
+    """Choose each token's experts.
+
+    Parameters
+    ----------
+    logits, top_k, score, renormalize, bias, bias_on, n_group, topk_group, group_score, scale
+        As for `moekern.route`.
+
+    Returns
+    -------
+    topk_weights : Floats
+    topk_indices : NDArray[np.int32]
+    """
     values = floats(logits)
     scores = _SCORES[score](values)
     by_logit = bias_on == "logit" or (bias is None and topk_group == n_group)

@@ -18,7 +18,19 @@ def fused_tail(
     eps: float = 1e-6,
     gamma_offset: float = 0.0,
 ) -> tuple[Floats, Floats, Floats]:
-    """One rank's total, that with the residual, and the norm. Nothing is rounded."""
+    """Run one rank's tail, with nothing rounded.
+
+    Parameters
+    ----------
+    x, topk_weights, ids, shared, residual, gamma, eps, gamma_offset
+        As for `moekern.fused_tail`.
+
+    Returns
+    -------
+    total : Floats
+    residual : Floats
+    norm : Floats
+    """
     total = floats(x)
     if topk_weights is not None:
         total = total * floats(topk_weights)[..., None]
