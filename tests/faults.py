@@ -47,7 +47,7 @@ FAULTS = {
     "the last rows of an adapter skipped": (
         [PROPERTIES + "bgmv", PROPERTIES + "adapters"],
         "cpu/adapters.h",
-        "for (int r = 0; r < @rows@0@; ++r) out[",
+        "r < @lesser(rows, kRows)@0@; ++r) out[",
     ),
     "a 32-bit offset of a row": (
         [MEMORY + "rows_past_32_bit_offsets", MEMORY + "quantized_weights_past_32_bit_offsets"],

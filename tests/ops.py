@@ -246,6 +246,14 @@ LAYERS = {
         layer, format="int5", shape=ALIGNED, expert_map=np.int32([2, 0, 9, 1]), fc2_format="mxfp6"
     ),
     "lora": _case(layer, format="int4", shape=ALIGNED, rank=16),
+    "lora-fp16": _case(
+        layer,
+        format="int4",
+        shape=(EXPERTS, 136, 72),
+        dtype="float16",
+        rank=24,
+        gate_layout="interleaved",
+    ),
     "lora-ragged": _case(layer, format="float32", shape=RAGGED, dtype="float32", rank=3),
     "codes": layer_of_codes,
     "just-packed": layer_just_packed,
@@ -255,6 +263,7 @@ ROUTED = {
     "stages": _case(chained_stages, shape=ALIGNED, dtype="bfloat16"),
     "stages-ragged": _case(chained_stages, shape=RAGGED, dtype="float16"),
     "bgmv": _case(bgmv, inputs=256, rank=16, outputs=64, dtype="bfloat16"),
+    "bgmv-short": _case(bgmv, inputs=104, rank=24, outputs=37, dtype="bfloat16"),
     "bgmv-ragged": _case(bgmv, inputs=139, rank=5, outputs=515, dtype="float32"),
 }
 # Each takes the number of tokens and a seed.

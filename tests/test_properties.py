@@ -35,6 +35,7 @@ near_tiles = st.builds(
 )
 widths = near_tiles | st.integers(1, 300)
 batches = one_of([*range(1, 10), 0]) | st.integers(10, 70)
+ranks = one_of([8, 16, 24, 64, 128]) | st.integers(1, 128)
 PARAMETERS = {
     ActivationType.Swiglu: ("alpha", "beta", "limit"),
     ActivationType.SwigluBias: ("alpha", "beta", "limit"),
@@ -113,14 +114,14 @@ def check_elements(device, call, dtype):
         np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=limit)
 
 
-@given(batches, seeds, one_of(FORMATS), widths, widths, st.integers(1, 128), one_of(GATE_LAYOUTS))
-def test_adapters(device, tokens, seed, format, hidden, inner, rank, gate_layout):
+@given(batches, seeds, one_of(FORMATS), widths, widths, dtypes, ranks, one_of(GATE_LAYOUTS))
+def test_adapters(device, tokens, seed, format, hidden, inner, dtype, rank, gate_layout):
     shape = ops.EXPERTS, hidden, inner
-    call = ops.layer(tokens, seed, format, shape, "float32", rank=rank, gate_layout=gate_layout)
-    check_elements(device, call, "float32")
+    call = ops.layer(tokens, seed, format, shape, dtype, rank=rank, gate_layout=gate_layout)
+    check_elements(device, call, dtype)
 
 
-@given(batches, seeds, widths, st.integers(1, 140), widths | st.just(1030), dtypes)
+@given(batches, seeds, widths, ranks | st.just(140), widths | st.just(1030), dtypes)
 def test_bgmv(device, tokens, seed, inputs, rank, outputs, dtype):
     check_elements(device, ops.bgmv(tokens, seed, inputs, rank, outputs, dtype), dtype)
 
