@@ -27,6 +27,14 @@ inline void read_run(Element type, const u8* from, i64 stride, int count, Run& r
   load_run(type, from, stride, count, run.values);
 }
 
+MOEKERN_INLINE void add_run(Run& sum, Element type, const u8* from, i64 stride, int count,
+                            float weight) {
+  Run term;
+  read_run(type, from, stride, count, term);
+  for (int v = 0; v < kRunVectors; ++v)
+    sum.vectors[v] = multiply_add(splat<Floats>(weight), term.vectors[v], sum.vectors[v]);
+}
+
 #ifdef MOEKERN_INT8_DOT
 // Writes one group of int8 values, in the order of the weights' columns, and its planes' records.
 inline void stage_bytes(const Matrix& weights, const float* values, float scale, u8* to,
@@ -185,15 +193,12 @@ inline void combine_token(const LayerCall& call, int token) {
     for (int slot = 0; slot < call.top_k; ++slot) {
       const int row = call.row_of(token * call.top_k + slot);
       if (row < 0) continue;
-      const Floats weight = splat<Floats>(call.output_weight(token, slot));
       if (token + 1 < call.tokens) {
         const int next = call.row_of((token + 1) * call.top_k + slot);
         prefetch(y.row(next) + column * bytes, count * bytes);
       }
-      Run term;
-      read_run(y.type, y.row(row) + column * bytes, bytes, count, term);
-      for (int v = 0; v < kRunVectors; ++v)
-        sum.vectors[v] = multiply_add(weight, term.vectors[v], sum.vectors[v]);
+      add_run(sum, y.type, y.row(row) + column * bytes, bytes, count,
+              call.output_weight(token, slot));
     }
     store_run(call.out.type, out + column * call.out.stride[1], call.out.stride[1], count,
               sum.values);

@@ -12,12 +12,6 @@ inline void run_tail(const TailCall& call, int token, Run* row) {
     for (int column = 0; column < call.columns; column += kRunColumns)
       visit(row[column / kRunColumns], column, lesser(call.columns - column, kRunColumns));
   };
-  const auto add = [](Run& sum, Element type, const u8* from, i64 stride, int count, float weight) {
-    Run term;
-    read_run(type, from, stride, count, term);
-    for (int v = 0; v < kRunVectors; ++v)
-      sum.vectors[v] = multiply_add(splat<Floats>(weight), term.vectors[v], sum.vectors[v]);
-  };
   const auto round_into = [&](const View& out, Run& run, int column, int count) {
     const int bytes = bytes_of(call.type);
     Run narrowed;
@@ -33,14 +27,15 @@ inline void run_tail(const TailCall& call, int token, Run* row) {
     for (Floats& vector : run.vectors) vector = splat<Floats>(-0.f);
     for (int term = 0; term < call.terms; ++term) {
       if (call.has_term(token, term))
-        add(run, call.x.type, call.x.at(token, term, column), call.x.stride[2], count,
-            call.weights.load_or(1, token, term));
+        add_run(run, call.x.type, call.x.at(token, term, column), call.x.stride[2], count,
+                call.weights.load_or(1, token, term));
     }
-    if (const View& s = call.shared) add(run, s.type, s.at(token, column), s.stride[1], count, 1);
+    if (const View& s = call.shared)
+      add_run(run, s.type, s.at(token, column), s.stride[1], count, 1);
     for (int i = count; i < kRunColumns; ++i) run.values[i] = 0;
     round_into(call.total_out, run, column, count);
     if (const View& r = call.residual) {
-      add(run, r.type, r.at(token, column), r.stride[1], count, 1);
+      add_run(run, r.type, r.at(token, column), r.stride[1], count, 1);
       round_into(call.residual_out, run, column, count);
     }
     for (const Floats& vector : run.vectors) squares = multiply_add(vector, vector, squares);
