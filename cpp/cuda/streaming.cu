@@ -108,6 +108,14 @@ class TileScales {
   ExpertScales scales_{};
 };
 
+// Behind the weights, a warp would wait microseconds for its bias before it began to multiply.
+MOEKERN_DEVICE void prefetch_biases(const Projection& p, const Tasks& tasks) {
+  const int task = tasks.begin + threadIdx.x;
+  if (!p.bias || task >= tasks.end) return;
+  const int tile = tasks.tile(task);
+  prefetch(p.bias.at(control().expert[tile], tasks.panel(task, tile) * kPanelRows));
+}
+
 // Copies one row to shared memory, with zeros after it. `thread` is one of `threads` that do so.
 MOEKERN_DEVICE void request_input(const Projection& p, const StreamShape& shape, int row,
                                   int thread, int threads) {
@@ -248,7 +256,12 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, fl
                                     const float (&up)[4]) {
   const Activation& activation = call.activation;
   const u8* routes = control().routes[tile];
-  activate(activation.type, gate, up, activation.values(control().expert[tile]));
+  // The commonest is spared the loads and the jump through a table.
+  if (activation.type == ActivationType::Swiglu) {
+    activate(ActivationType::Swiglu, gate, up, {});
+  } else {
+    activate(activation.type, gate, up, activation.values(control().expert[tile]));
+  }
   for (int i = 0; i < 2; ++i) {
     const int column = lane_index() % 4 * 2 + i;
     if (!is_used(routes, column)) continue;
@@ -301,6 +314,7 @@ __global__ void __maxnreg__(kRegisters<D>)
   };
   if (!one_row) request_inputs(call.fc1, shape, rows_wanted(fetches_tokens));
   commit_copies();
+  prefetch_biases(call.fc1, tasks);
   PanelStream<D> stream(m, shape, control(), tasks);
   scales.share();
   wait_for_committed_copies();
@@ -355,6 +369,7 @@ __global__ void __maxnreg__(kRegisters<D>)
   const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
   const Tasks tasks{0,    warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1,
                     false};
+  prefetch_biases(call.fc2, tasks);
   PanelStream<D> stream(m, shape, c, tasks);
   scales.share();
   const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
