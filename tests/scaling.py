@@ -43,4 +43,5 @@ if __name__ == "__main__":
 
         measure(fronts.TORCH_CUDA, 8192, (16, 2048, 768), torch.cuda.synchronize)
     else:
+        mk.set_num_threads(1)
         measure(fronts.NUMPY, 512, (16, 2048, 768), lambda: None)

@@ -149,4 +149,4 @@ def test_quantizers_past_32_bit_offsets(device, format):
     assert many.codes.nbytes > 2**32
     for name in ("codes", "scales", "scale_bounds"):
         for expert in (0, 2048, 4095):
-            assert_same_bits(getattr(many, name)[expert], getattr(one, name)[0])
+            assert_same_bits(getattr(many, name)[[expert]], getattr(one, name))
