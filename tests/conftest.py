@@ -36,6 +36,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # These take minutes, and a worker that met them last would end alone.
+    items.sort(key=lambda item: "narrower_instruction_sets" not in item.name)
     capabilities = mk.capabilities()
     for item in items:
         if item.get_closest_marker("cuda") and not capabilities.cuda_devices:

@@ -145,6 +145,7 @@ def run_in_cpp(tmp_path_factory):
         pytest.skip("needs a C++ compiler")
     program = tmp_path_factory.mktemp("cpp") / "saved"
     command = ["c++", "-std=c++17", ROOT / "examples/embed/saved.cpp", "-o", program]
+    command += ["-Wl,--no-as-needed"]  # the two packages need not lie side by side
     for package, module in (("moekern", "moekern._core"), ("tvm_ffi", "tvm_ffi")):
         home = Path(importlib.util.find_spec(module).origin).parent
         command += [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", f"-l{package}"]
