@@ -1,5 +1,6 @@
 """Turns a table of the docs into a plot beside its page."""
 
+import math
 import re
 from pathlib import Path
 
@@ -23,8 +24,12 @@ def draw(page: Path, header: list[str], panels: Panels, label: str, peers: Panel
     """One line for each shape in each panel, with a dashed one where `peers` has it."""
     tokens = [cell.split()[0] for cell in header]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, axes = plt.subplots(2, -(-len(panels) // 2), figsize=(10, 5), sharey=True)
-    for axis, (title, lines) in zip(axes.flat, panels.items(), strict=True):
+    rows = math.ceil(len(panels) / 4)
+    columns = math.ceil(len(panels) / rows)
+    figure, axes = plt.subplots(rows, columns, figsize=(10, 2.5 * rows), sharey=True)
+    for spare in axes.flat[len(panels) :]:
+        spare.remove()
+    for axis, (title, lines) in zip(axes.flat, panels.items(), strict=False):
         axis.axhline(1, color="grey", linewidth=0.8)
         for shape, ratios in lines.items():
             (line,) = axis.plot(tokens, ratios, marker="o", label=shape)
