@@ -19,7 +19,14 @@ MOEKERN_DEVICE bool adds_bias(const LayerCall& call, int fc) {
   return call.projection(fc).bias && (fc == kFc2 || !call.weight_input);
 }
 
-// For the rows row_at(0), row_at(1) ... that the decoder D has multiplied.
+MOEKERN_DEVICE float plain_value(Element type, u32 code) {
+  return type == Element::F32    ? value_of(Element::F32, code)
+         : type == Element::BF16 ? value_of(Element::BF16, code)
+                                 : value_of(Element::F16, code);
+}
+
+// For the rows row_at(0), row_at(1) ... that the decoder D multiplies. The biases are still on
+// their way, and need decode_biases.
 template <class D, int kRows, class RowAt>
 MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, int fc, int expert,
                                 const ExpertScales& scales, RowAt row_at) {
@@ -31,37 +38,38 @@ MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, 
   int rows[kRows];
   for (int i = 0; i < kRows; ++i) rows[i] = min(row_at(i), m.rows - 1);
   // The type is chosen once, so that the loads are in flight together.
-  const auto read = [&](Element type, auto address, auto use) {
-    u32 codes[kRows];
+  u32 codes[kRows];
+  const auto read = [&](Element type, auto address) {
     if (type == Element::F32)
       for (int i = 0; i < kRows; ++i) codes[i] = load_code(Element::F32, address(rows[i]));
     if (type == Element::F16 || type == Element::BF16)
       for (int i = 0; i < kRows; ++i) codes[i] = load_code(Element::BF16, address(rows[i]));
     if (type == Element::E8M0)
       for (int i = 0; i < kRows; ++i) codes[i] = *address(rows[i]);
-    for (int i = 0; i < kRows; ++i) {
-      use(finish[i], type == Element::F32    ? value_of(Element::F32, codes[i])
-                     : type == Element::BF16 ? value_of(Element::BF16, codes[i])
-                     : type == Element::F16  ? value_of(Element::F16, codes[i])
-                                             : value_of(Element::E8M0, codes[i]));
-    }
   };
   for (Finish& each : finish) each.factor = undo;
   if (D::scales_last(m)) {
-    read(
-        m.scales.type,
-        [&](int row) {
-          return m.cells(m.scales, expert, row / kPanelRows) +
-                 row % kPanelRows * (cell_bytes(m.scales) / kPanelRows);
-        },
-        [](Finish& each, float scale) { each.factor *= scale; });
+    read(m.scales.type, [&](int row) {
+      return m.cells(m.scales, expert, row / kPanelRows) +
+             row % kPanelRows * (cell_bytes(m.scales) / kPanelRows);
+    });
+    for (int i = 0; i < kRows; ++i) {
+      finish[i].factor *= m.scales.type == Element::E8M0 ? value_of(Element::E8M0, codes[i])
+                                                         : plain_value(m.scales.type, codes[i]);
+    }
   }
   for (int i = 0; i < kRows; ++i)
     finish[i].factor *= rows[i] < m.rows / 2 ? scales.global[0] : scales.global[1];
-  if (adds_bias(call, fc))
-    read(
-        p.bias.type, [&](int row) { return p.bias.at(expert, row); },
-        [](Finish& each, float bias) { each.bias = bias; });
+  if (!adds_bias(call, fc)) return;
+  read(p.bias.type, [&](int row) { return p.bias.at(expert, row); });
+  for (int i = 0; i < kRows; ++i) finish[i].bias = __uint_as_float(codes[i]);
+}
+
+// Apart, so that a warp can multiply before it waits for them. A code of zero is zero in any type.
+template <int kRows>
+MOEKERN_DEVICE void decode_biases(Finish (&finish)[kRows], const LayerCall& call, int fc) {
+  for (Finish& each : finish)
+    each.bias = plain_value(call.projection(fc).bias.type, __float_as_uint(each.bias));
 }
 
 // What restores a row of the input, if it was scaled to fit fp16.

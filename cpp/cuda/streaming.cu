@@ -108,14 +108,6 @@ class TileScales {
   ExpertScales scales_{};
 };
 
-// Behind the weights, a warp would wait microseconds for its bias before it began to multiply.
-MOEKERN_DEVICE void prefetch_biases(const Projection& p, const Tasks& tasks) {
-  const int task = tasks.begin + threadIdx.x;
-  if (!p.bias || task >= tasks.end) return;
-  const int tile = tasks.tile(task);
-  prefetch(p.bias.at(control().expert[tile], tasks.panel(task, tile) * kPanelRows));
-}
-
 // Copies one row to shared memory, with zeros after it. `thread` is one of `threads` that do so.
 MOEKERN_DEVICE void request_input(const Projection& p, const StreamShape& shape, int row,
                                   int thread, int threads) {
@@ -241,6 +233,7 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
           gain);
       if (fc == kFc1 && shape.parts > 1 && !add_parts(shape, share, sum)) return;
     }
+    decode_biases(finish, call, fc);
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)
         sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);
@@ -314,7 +307,6 @@ __global__ void __maxnreg__(kRegisters<D>)
   };
   if (!one_row) request_inputs(call.fc1, shape, rows_wanted(fetches_tokens));
   commit_copies();
-  prefetch_biases(call.fc1, tasks);
   PanelStream<D> stream(m, shape, control(), tasks);
   scales.share();
   wait_for_committed_copies();
@@ -369,7 +361,6 @@ __global__ void __maxnreg__(kRegisters<D>)
   const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
   const Tasks tasks{0,    warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1,
                     false};
-  prefetch_biases(call.fc2, tasks);
   PanelStream<D> stream(m, shape, c, tasks);
   scales.share();
   const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
