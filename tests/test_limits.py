@@ -89,6 +89,10 @@ PAST_A_LIMIT = {
     ),
     "quantize: K must be from 1 to 1048576": lambda z: mk.encode(z(2**20, WIDEST + 1), "fp8"),
     "quantize: N must be from 0 to 2147483519": lambda z: mk.encode(z(2**31, 2**10), "fp8"),
+    "experts in w must be from 0 to 4096": lambda z: mk.quantize(z(4097, 2**15, 2**15), "int4"),
+    "k must be from 0 to 1024, got 2000": lambda z: stages.fc1(
+        *layer_of(z, inner=2**14, tokens=2**20, top_k=2000)
+    ),
     "fused_tail: H must be from 1 to 16384": lambda z: mk.fused_tail(z(1, 16385)),
     "must span at most 2\\^56 elements": lambda z: mk.workspace_size(*layer_of(z, tokens=2**57)),
 }

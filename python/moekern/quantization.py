@@ -306,6 +306,8 @@ def quantize(
     Quantized
     """
     _require_experts_axis("quantize", "w", w)
+    if not frameworks.of(w).is_compiling():
+        frameworks.query("check_quantize", ("w",), (w,), ())
     return pack_codes(
         encode(
             w,
