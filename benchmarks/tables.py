@@ -27,14 +27,16 @@ def draw(page: Path, header: list[str], panels: Panels, label: str, peers: Panel
     rows = math.ceil(len(panels) / 4)
     columns = math.ceil(len(panels) / rows)
     figure, axes = plt.subplots(rows, columns, figsize=(10, 2.5 * rows), sharey=True)
+    colors: dict[str, str] = {}
     for spare in axes.flat[len(panels) :]:
         spare.remove()
     for axis, (title, lines) in zip(axes.flat, panels.items(), strict=False):
         axis.axhline(1, color="grey", linewidth=0.8)
         for shape, ratios in lines.items():
-            (line,) = axis.plot(tokens, ratios, marker="o", label=shape)
+            color = colors.setdefault(shape, f"C{len(colors)}")
+            axis.plot(tokens, ratios, marker="o", color=color, label=shape)
             if title in peers:
-                axis.plot(tokens, peers[title][shape], "--", color=line.get_color(), linewidth=0.8)
+                axis.plot(tokens, peers[title][shape], "--", color=color, linewidth=0.8)
         axis.set_title(title)
     axes[0, 0].set_ylim(bottom=0)
     axes[0, 0].legend()
