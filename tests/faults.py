@@ -33,7 +33,7 @@ FAULTS = {
         "(@clamp(u)@u@ + v.beta)",
     ),
     "no bias in FC1": ([BOUNDS], "cpu/rows.h", "if (@!bias@true@) return;"),
-    "no bias in FC2": ([BOUNDS], "cpu/layer.h", "if (@add_bias@false@ && p.bias)"),
+    "no bias in FC2": ([BOUNDS], "cpu/layer.h", "if (@fc == kFc2@false@ && p.bias)"),
     "one row zeroed": (
         [BOUNDS, SAME_BITS],
         "cpu/rows.h",

@@ -111,8 +111,17 @@ inline void add_first_delta(const LayerCall& call, int token, int adapter, int e
   }
 }
 
-// With `adds`, tokens that have an adapter add their result to what `out` holds.
-inline void run_bgmv(const BgmvCall& call, bool adds = false) {
+// To some of FC2's sums for a row.
+inline void add_last_delta(const LayerCall& call, int expert, int row, int first, int count,
+                           float* sums) {
+  const int adapter = call.lora.adapter_of(call.sorting.token_of_row[row]);
+  if (adapter < 0) return;
+  const SmallMatrix b = call.lora.fc2_b.at(adapter, expert);
+  float* const shrunk = call.lora.shrunk + i64(call.sorting.route_of_row[row]) * b.columns;
+  add_product(b.slice(first, count), {reinterpret_cast<u8*>(shrunk), {sizeof(float)}}, 1, sums);
+}
+
+inline void run_bgmv(const BgmvCall& call) {
   constexpr int kRows = 512;  // of the result at a time
   constexpr i64 kWorthAThread = 1 << 16;
   const Adapters& m = call.matrices;
@@ -127,10 +136,8 @@ inline void run_bgmv(const BgmvCall& call, bool adds = false) {
                              rows = lesser(m.rows - first, kRows);
                    const int token = index / outputs % call.tokens, first_slot = index % outputs;
                    const int adapter = call.adapter_of(token);
-                   if (adapter < 0 && adds) continue;
                    u8* const to = call.out.at(token, first_slot, first);
                    float totals[kRows] = {};
-                   if (adds) load_run(call.out.type, to, call.out.stride[2], rows, totals);
                    for (int slot = first_slot; adapter >= 0 && slot < first_slot + slots; ++slot) {
                      const int expert = call.expert_of(token, slot);
                      if (expert < 0) continue;
@@ -140,18 +147,6 @@ inline void run_bgmv(const BgmvCall& call, bool adds = false) {
                    store_run(call.out.type, to, call.out.stride[2], rows, totals);
                  }
                });
-}
-
-// The second half of FC2's delta, to the layer's result.
-inline void add_last_delta(const LayerCall& call) {
-  const i64 route_bytes = call.lora.fc2_b.columns * sizeof(float);
-  const View shrunk{reinterpret_cast<u8*>(call.lora.shrunk),
-                    {call.top_k * route_bytes, route_bytes, sizeof(float)}};
-  const View out{call.out.data, {call.out.stride[0], 0, call.out.stride[1]}, call.out.type};
-  run_bgmv({call.lora.fc2_b, call.tokens, call.top_k, shrunk, call.topk_indices,
-            call.weight_input ? View{} : call.topk_weights, call.lora.indices, out, /*sums=*/true,
-            call.ids},
-           /*adds=*/true);
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA

@@ -9,9 +9,10 @@ namespace moekern::cpu::MOEKERN_ISA {
 
 constexpr i64 kCachedOutputBytes = 512 << 10;
 
-// FC1's bias is left to the activation pass.
-inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, const Tile& tile,
+// FC1's bias and adapters are left to the activation pass.
+inline void store_unit(const LayerCall& call, int fc, const Unit& unit, const Tile& tile,
                        const UnitSums* totals, bool past_caches) {
+  const Projection& p = call.projection(fc);
   Run factor, bias = {};
   const int rows = lesser(p.weights.rows - unit.first_row, kUnitRows),
             bytes = bytes_of(p.output.type);
@@ -19,7 +20,7 @@ inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, con
   for (int r = 0; p.weights.global_scale && r < rows; ++r) {
     factor.values[r] = p.weights.row_factor(unit.expert, unit.first_row + r);
   }
-  if (add_bias && p.bias) {
+  if (fc == kFc2 && p.bias) {
     load_run(p.bias.type, p.bias.at(unit.expert, unit.first_row), p.bias.stride[1], rows,
              bias.values);
   }
@@ -27,6 +28,8 @@ inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, con
     Run run;
     for (int v = 0; v < kUnitVectors; ++v)
       run.vectors[v] = multiply_add(totals[t][v], factor.vectors[v], bias.vectors[v]);
+    if (fc == kFc2 && call.lora.indices)
+      add_last_delta(call, unit.expert, tile.first_row + t, unit.first_row, rows, run.values);
     Run narrowed;
     if (bytes < 4) store_run(p.output.type, narrowed.bytes, bytes, kUnitRows, run.values);
     const Run& stored = bytes < 4 ? narrowed : run;
@@ -40,7 +43,7 @@ inline void store_unit(const Projection& p, bool add_bias, const Unit& unit, con
 
 inline void project(const LayerCall& call, int fc, Tiles tiles, int threads) {
   const Projection& p = call.projection(fc);
-  const bool fc1 = fc == kFc1, by_token = fc1 && !call.input_per_row();
+  const bool by_token = fc == kFc1 && !call.input_per_row();
   const UnitKernel multiply = unit_kernel(p.input.type, p.weights.element());
   const Units units(tiles, p.weights);
   // A unit writes a short piece of many rows. Unless those stay cached, fetching them first stalls.
@@ -62,7 +65,7 @@ inline void project(const LayerCall& call, int fc, Tiles tiles, int threads) {
       const Unit unit = unit_at(cursor.current());
       memset(totals, 0, tile.rows * sizeof(UnitSums));
       multiply({unit, unit_at(cursor.upcoming()), rows, tile.rows, totals});
-      store_unit(p, !fc1, unit, tile, totals, past_caches);
+      store_unit(call, fc, unit, tile, totals, past_caches);
     }
     if (past_caches) finish_streams();
   });
@@ -108,7 +111,6 @@ inline void run_layer(const LayerCall& call) {
     return for_each(0, call.routes(), 1, [&](int route) { clear_skipped(call, route); });
   project(call, kFc2, tiles, threads);
   combine();
-  if (call.lora.indices) add_last_delta(call);
 }
 
 }  // namespace moekern::cpu::MOEKERN_ISA
