@@ -1,6 +1,7 @@
 """Plants faults in a copy of the library, and checks that the tests notice each one.
 
-One build holds them all, and PLANTED_FAULT chooses which acts. `faults.py TVM_FFI_ROOT`.
+One build holds them all, and PLANTED_FAULT chooses which acts. Where there is a GPU, its kernels
+get faults too. `faults.py TVM_FFI_ROOT`.
 """
 
 import os
@@ -8,13 +9,28 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import moekern as mk
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build/faults"
 SWITCH = """
 #include <cstdlib>
-inline const int planted = std::atoi(std::getenv("PLANTED_FAULT"));
+inline int chosen_fault() { return std::atoi(std::getenv("PLANTED_FAULT")); }
+inline const int planted_on_cpu = chosen_fault();
+#ifdef __CUDACC__
+static __constant__ int planted_on_gpu;
+static const int planting = [fault = chosen_fault()] {
+  return cudaMemcpyToSymbol(planted_on_gpu, &fault, sizeof fault);
+}();
+#endif
+#ifdef __CUDA_ARCH__
+#define planted planted_on_gpu
+#else
+#define planted planted_on_cpu
+#endif
 """
 BOUNDS, PROPERTIES = "test_bounds.py::test_random_layers", "test_properties.py::test_"
 MEMORY = "test_memory.py::test_"
@@ -89,7 +105,36 @@ FAULTS = {
         "ops/route.cpp",
         "check.run(call, @stream@std::calloc(1, 32)@);",
     ),
+    "no bias": ([BOUNDS], "cuda/epilogue.cuh", "if (@!adds_bias(call, fc)@true@) return;"),
+    "one row zeroed in the combine": (
+        [BOUNDS, SAME_BITS],
+        "cuda/combine.cu",
+        "if (@rows[i] < 0@rows[i] < 0 || token == 33@) continue;",
+    ),
+    "a partial stage skipped": (
+        [BOUNDS, PROPERTIES + "the_layer"],
+        "cuda/tiled_producer.cuh",
+        ": kBytes * @p.weights.columns@p.weights.columns & -64@) - byte;",
+    ),
+    "a 32-bit offset of an expert's output": (
+        [MEMORY + "combine_past_32_bit_offsets"],
+        "cuda/combine.cu",
+        "column * bytes_of(kType), @rows[i]@rows[i] % (1 << 21)@,",
+    ),
+    "a read past a row": (
+        [MEMORY + "guard_pages"],
+        "cuda/values.cuh",
+        "values[i] = i < count ? view.load(i) : @0@count > 0 && view.load(i) == 0x1p99f@;",
+    ),
+    "last bits that depend on the kernel": (
+        [SAME_BITS],
+        "cuda/tiled_epilogue.cuh",
+        "i % 2] * @scale@scale * (1 + 0x1p-12f)@);",
+    ),
 }
+# The tests' marker for the device that a folder's, or a file's, faults act on.
+CPU, GPU = "not cuda", "cuda"
+MARKERS = {"cpu": [CPU], "ops": [CPU], "core": [CPU, GPU], "core/layer.h": [CPU], "cuda": [GPU]}
 
 
 def planted_sources():
@@ -103,41 +148,53 @@ def planted_sources():
     return texts
 
 
-def build(tvm_ffi):
+def build(tvm_ffi, cuda):
     source = BUILD / "source"
     for folder in ("bindings", "cmake", "cpp"):
         shutil.copytree(ROOT / folder, source / folder, dirs_exist_ok=True)
     shutil.copy2(ROOT / "CMakeLists.txt", source)
     for file, text in planted_sources().items():
         (source / "cpp" / file).write_text(text)
-    options = [f"-DTVM_FFI_ROOT={tvm_ffi}", "-DMOEKERN_CUDA=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    options = [
+        f"-DTVM_FFI_ROOT={tvm_ffi}",
+        f"-DMOEKERN_CUDA={cuda}",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
+    ]
     subprocess.run(["cmake", "-S", source, "-B", BUILD, "-GNinja", *options], check=True)
     subprocess.run(["cmake", "--build", BUILD], check=True)
 
 
-def run_tests(number, *tests):
+def run_tests(number, marker, test):
     """pytest's status, or minus a signal."""
     environment = {"PLANTED_FAULT": str(number), "LD_LIBRARY_PATH": str(BUILD / "lib")}
-    command = [sys.executable, "-m", "pytest", "-x", "-m", "not cuda"]
+    command = [sys.executable, "-m", "pytest", "-x", "-m", marker, test]
     return subprocess.run(
-        [*command, *tests], cwd=ROOT / "tests", env=os.environ | environment, capture_output=True
+        command, cwd=ROOT / "tests", env=os.environ | environment, capture_output=True
     ).returncode
 
 
-def main(tvm_ffi):
-    build(tvm_ffi)
-    every_test = sorted({test for tests, *_ in FAULTS.values() for test in tests})
-    if run_tests(0, *every_test) != 0:
-        sys.exit("the tests fail without any fault")
+def count_missed(marker):
+    cases = [
+        (number, name, test)
+        for number, (name, (tests, file, _)) in enumerate(FAULTS.items(), 1)
+        if marker in MARKERS.get(file, MARKERS[file.split("/")[0]])
+        for test in tests
+    ]
     missed = 0
-    for number, (name, (tests, *_)) in enumerate(FAULTS.items(), 1):
-        for test in tests:
-            status = run_tests(number, test)
+    with ThreadPoolExecutor(min(os.cpu_count(), 12)) as pool:
+        clean = pool.map(lambda test: run_tests(0, marker, test), {test for *_, test in cases})
+        statuses = pool.map(lambda case: run_tests(case[0], marker, case[2]), cases)
+        if any(clean):
+            sys.exit("the tests fail without any fault")
+        for (_, name, test), status in zip(cases, statuses, strict=True):
             caught = status in (1, -signal.SIGSEGV)
             missed += not caught
-            print(f"{name}: {'caught' if caught else f'MISSED ({status})'} by {test}", flush=True)
-    sys.exit(missed)
+            verdict = "caught" if caught else f"MISSED ({status})"
+            print(f"{name}: {verdict} by {test} ({marker})", flush=True)
+    return missed
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    cuda = bool(mk.capabilities().cuda_devices)
+    build(sys.argv[1], cuda)
+    sys.exit(sum(map(count_missed, [CPU, GPU] if cuda else [CPU])))

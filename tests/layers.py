@@ -60,6 +60,21 @@ def make_experts(
     )
 
 
+def make_lora(experts, ranks=(16, 16), *, own_a=False, dtype=BF16, adapters=3, seed=8):
+    """As large as the weights, so that a missing or misplaced delta fails."""
+    rng = np.random.default_rng(seed)
+    (count, rows, hidden), inner = experts.fc1.shape, experts.fc2.shape[2]
+    shapes = [
+        (ranks[0] * (1 + own_a), hidden),
+        (rows, ranks[0]),
+        (ranks[1], inner),
+        (hidden, ranks[1]),
+    ]
+    return mk.LoRA(
+        *(normal(rng, adapters, count, *s, scale=s[1] ** -0.5, dtype=dtype) for s in shapes)
+    )
+
+
 def make_call(experts, tokens, top_k=2, dtype="bfloat16", seed=1):
     """The positional arguments of `fused_moe`, with skewed routing."""
     rng = np.random.default_rng(seed)

@@ -16,6 +16,7 @@ from layers import (
     assert_same_bits,
     make_call,
     make_experts,
+    make_lora,
     make_weights,
     normal,
     row_errors,
@@ -81,10 +82,8 @@ def layer(tokens, seed, format, shape, dtype="bfloat16", rounding=None, rank=0, 
     rows = _routed(experts, tokens, dtype, seed + 1)
     shared = {"experts": experts, "activation_quant": rounding}
     if rank:
-        rng, (_, hidden, inner) = np.random.default_rng(seed + 2), shape
-        sizes = (rank, hidden), (2 * inner, rank), (rank, inner), (hidden, rank)
-        shared["lora"] = mk.LoRA(
-            *(normal(rng, ADAPTERS, EXPERTS, *s, scale=s[1] ** -0.5, dtype=dtype) for s in sizes)
+        shared["lora"] = make_lora(
+            experts, (rank, rank), dtype=dtype, adapters=ADAPTERS, seed=seed + 2
         )
         rows["lora_indices"] = _adapters(tokens, seed)
     return Call(

@@ -1,7 +1,6 @@
 """Moves every buffer of an op, its outputs and workspace included, to an awkward place."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import re
@@ -9,11 +8,11 @@ from unittest import mock
 
 import numpy as np
 
+import guard_pages
 from layers import assert_same_bits
 from moekern import frameworks
 from moekern.quantization import BITS
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
 _MAP_NORESERVE = 0x4000
 _CONTIGUOUS = {
     "fused_moe": r"fc._(scales|zeros|scale_bounds)|workspace",
@@ -104,21 +103,17 @@ class Placement:
 
 
 class Guarded(Placement):
-    """Each buffer's first or last byte is beside a page that faults. For the CPU."""
+    """Each buffer's first or last byte is beside a page that faults."""
 
     def __init__(self, at_end):
         super().__init__()
         self.at_end = at_end
 
     def place(self, name, shape, dtype, contiguous):
-        size, guard = _size(shape, dtype), 16 * mmap.PAGESIZE
-        inside = size + -size % mmap.PAGESIZE
-        memory = reserve(self.like, inside + 2 * guard)
-        memory[guard : guard + inside] = self.poison
-        for offset in (0, guard + inside):
-            address = ctypes.c_void_p(memory.ctypes.data + offset)
-            assert _LIBC.mprotect(address, ctypes.c_size_t(guard), 0) == 0
-        return view(memory, guard + self.at_end * (inside - size), shape, dtype)
+        size, on_cpu = _size(shape, dtype), isinstance(self.like, np.ndarray)
+        memory = guard_pages.on_cpu(size) if on_cpu else guard_pages.on_gpu(size, name)
+        memory[:] = self.poison
+        return view(memory, self.at_end * (len(memory) - size), shape, dtype)
 
 
 class Strided(Placement):

@@ -21,11 +21,12 @@ from layers import (
     assert_same_bits,
     make_call,
     make_experts,
+    make_lora,
     row_errors,
     rows_of,
 )
 from moekern.distributed import AllReduceExperts, AllToAllExperts
-from test_lora import make_indices, make_lora
+from test_lora import make_indices
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TOKENS = 23

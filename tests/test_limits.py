@@ -40,10 +40,13 @@ def test_a_million_tokens(device):
     assert to_numpy(y).any()
 
 
-def test_the_workspace_of_a_large_model_is_bounded(device):
-    def zeros(*shape, dtype=BF16):
-        return repeated(device, np.zeros([1] * len(shape), dtype), *shape)
+@pytest.fixture
+def zeros(device):
+    """They take no memory."""
+    return lambda *shape, dtype=BF16: repeated(device, np.zeros([1] * len(shape), dtype), *shape)
 
+
+def test_the_workspace_of_a_large_model_is_bounded(device, zeros):
     experts = mk.Experts(
         zeros(384, 4096, 7168),
         zeros(384, 7168, 2048),
@@ -70,7 +73,6 @@ def ids(z, *shape):
     return z(*shape, dtype="int32")
 
 
-# `z` gives zeros that take no memory.
 PAST_A_LIMIT = {
     "experts in fc2 must be from 0 to 4096, got 4097": lambda z: layer_of(z, count=4097),
     "columns in fc1 must be from 1 to 1048576": lambda z: layer_of(z, hidden=WIDEST + 1),
@@ -99,9 +101,6 @@ PAST_A_LIMIT = {
 
 
 @pytest.mark.parametrize("message", PAST_A_LIMIT)
-def test_past_a_limit(device, message):
-    def zeros(*shape, dtype="float32"):
-        return repeated(device, np.zeros([1] * len(shape), dtype), *shape)
-
+def test_past_a_limit(zeros, message):
     with pytest.raises(ValueError, match=message):
         PAST_A_LIMIT[message](zeros)

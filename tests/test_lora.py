@@ -16,6 +16,7 @@ from layers import (
     assert_same_bits,
     make_call,
     make_experts,
+    make_lora,
     normal,
     row_errors,
     rows_of,
@@ -24,21 +25,6 @@ from moekern import ActivationType
 from moekern.frameworks import to_numpy
 
 pytestmark = pytest.mark.kernels
-
-
-def make_lora(experts, ranks=(16, 16), *, own_a=False, dtype=BF16, adapters=3):
-    """As large as the weights, so that a missing or misplaced delta fails."""
-    rng = np.random.default_rng(8)
-    (count, rows, hidden), inner = experts.fc1.shape, experts.fc2.shape[2]
-    shapes = [
-        (ranks[0] * (1 + own_a), hidden),
-        (rows, ranks[0]),
-        (ranks[1], inner),
-        (hidden, ranks[1]),
-    ]
-    return mk.LoRA(
-        *(normal(rng, adapters, count, *s, scale=s[1] ** -0.5, dtype=dtype) for s in shapes)
-    )
 
 
 def make_indices(tokens):

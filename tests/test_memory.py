@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import moekern as mk
-from fronts import NUMPY
 from layers import (
+    BF16,
     FORMATS,
     PLAIN,
     assert_same_bits,
@@ -32,26 +32,26 @@ def assert_unmoved_by(placements, call):
 
 
 @every_op
-def test_guard_pages(make):
-    call = make(70, 0)
+def test_guard_pages(device, make):
+    call = make(70, 0).on(device)
     for tokens in (0, 1, 2, 7, 70):
         assert_unmoved_by([Guarded(at_end=False), Guarded(at_end=True)], call[:tokens])
 
 
-@pytest.mark.parametrize("name", ["int2-ragged", "fp16-padded"])
-def test_guard_pages_at_every_batch_size(name):
-    call = LAYERS[name](129, 0)
+@pytest.mark.parametrize("name", ["int2-ragged", "fp16-padded", "fp8-by-fp8"])
+def test_guard_pages_at_every_batch_size(device, name):
+    call = LAYERS[name](129, 0).on(device)
     for tokens in range(1, 130):
         assert_unmoved_by([Guarded(at_end=True)], call[:tokens])
 
 
 @pytest.mark.parametrize("format", PLAIN + FORMATS)
 @pytest.mark.parametrize("shape", [(2, 1, 1), (2, 33, 17), (2, 64, 64), (2, 577, 65)], ids=str)
-def test_guard_pages_beside_every_format(format, shape):
-    call = make_call(make_experts(format, shape=shape, biases=(True, True)), 9)
+def test_guard_pages_beside_every_format(device, format, shape):
+    call = device.put(make_call(make_experts(format, shape=shape, biases=(True, True)), 40))
     for options in ({}, {"activation_quant": "int8"}):
-        expected = NUMPY.fused_moe(*call, **options)
-        for tokens, at_end in [(1, True), (9, True), (9, False)]:
+        expected = mk.fused_moe(*call, **options)
+        for tokens, at_end in [(1, True), (9, True), (40, True), (40, False)]:
             with placed(Guarded(at_end)):
                 y = mk.fused_moe(*rows_of(call, slice(tokens)), **options)
             assert_same_bits(y, expected[:tokens])
@@ -150,3 +150,18 @@ def test_quantizers_past_32_bit_offsets(device, format):
     for name in ("codes", "scales", "scale_bounds"):
         for expert in (0, 2048, 4095):
             assert_same_bits(getattr(many, name)[[expert]], getattr(one, name))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("much_memory")
+def test_swizzled_scales_past_32_bit_offsets(device):
+    """A row of one value has a scale and three zeros, and so do all 128 rows of a tile."""
+    x, layout = np.full((1, 1), 3, BF16), mk.ScaleLayout.SWIZZLED_128x4
+    tile, last = (
+        mk.encode(repeated(device, x, rows, 1), "mxfp8", scale_layout=layout).scales
+        for rows in (128, 1)
+    )
+    with placed(Placement()):
+        scales = mk.encode(repeated(device, x, 2**29 + 129, 1), "mxfp8", scale_layout=layout).scales
+    assert_same_bits(scales[2**31 : 2**31 + 512], tile)
+    assert_same_bits(scales[2**31 + 512 :], last)

@@ -19,6 +19,7 @@ from layers import (
     assert_same_bits,
     make_call,
     make_experts,
+    make_lora,
     normal,
     row_errors,
 )
@@ -26,7 +27,7 @@ from moekern import ActivationType, stages
 from moekern.frameworks import to_numpy
 from moekern.offload import SplitExperts
 from moekern.pytree import map_arrays
-from test_lora import make_indices, make_lora
+from test_lora import make_indices
 from test_quantize import factored
 from test_saved import assert_same_layer
 

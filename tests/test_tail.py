@@ -50,6 +50,18 @@ def test_every_step(device, dtype, shape, terms):
     assert_same_bits(mk.fused_tail(**device.put(last)).norm, results.norm[-1:])
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("eps", [0, 1e-37, 1e-6])
+@pytest.mark.parametrize("hidden", [7, 16384])
+def test_the_norm_of_rows_whose_squares_leave_float32(device, dtype, eps, hidden):
+    rng = np.random.default_rng(0)
+    sizes = np.float32([1e-35, 1e-22, 1e-19, 1e-15, 1, 1e15, 1e18, 1e30, 3e37])[:, None]
+    x, gamma = (normal(rng, len(sizes), hidden) * sizes).astype(dtype), normal(rng, hidden)
+    norm = mk.fused_tail(device.put(x), gamma=device.put(gamma), eps=eps).norm
+    assert_near([norm], mk.reference.fused_tail(x, gamma=gamma, eps=eps)[2:], dtype)
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [

@@ -40,8 +40,16 @@ struct TailCall {
     return !ids || ids.as<int>(token, term) >= 0;
   }
   MOEKERN_INLINE bool encodes() const { return encode.format != Format::Plain; }
-  MOEKERN_INLINE float inverse_rms(float sum_of_squares) const {
-    return 1 / sqrtf(sum_of_squares / columns + eps);
+  // Squares leave float32's range long before values do. `rescale` then multiplies the row by a power
+  // of two, which does not change its norm, and returns the new sum.
+  template <class Rescale>
+  MOEKERN_INLINE float inverse_rms(float sum_of_squares, Rescale rescale) const {
+    float mean = sum_of_squares / columns + eps;
+    if (mean > 0x1p100f || mean < 0x1p-100f) {
+      const float scale = mean > 1 ? 0x1p-80f : 0x1p100f;
+      mean = rescale(scale) / columns + eps * scale * scale;
+    }
+    return 1 / sqrtf(mean);
   }
 
   // Writes every `step`th of the zeros that pad swizzled scales.

@@ -41,9 +41,18 @@ inline void run_tail(const TailCall& call, int token, Run* row) {
     for (const Floats& vector : run.vectors) squares = multiply_add(vector, vector, squares);
   });
   if (!call.gamma) return;
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += squares[lane];
-  const float factor = call.inverse_rms(sum);
+  const auto sum_of_squares = [&] {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += squares[lane];
+    return sum;
+  };
+  const float factor = call.inverse_rms(sum_of_squares(), [&](float scale) {
+    squares = Floats{};
+    for_each_run([&](Run& run, int, int) {
+      for (Floats& v : run.vectors) v *= scale, squares = multiply_add(v, v, squares);
+    });
+    return sum_of_squares();
+  });
   for_each_run([&](Run& run, int column, int count) {
     Run gamma;
     read_run(call.gamma.type, call.gamma.at(0, column), call.gamma.stride[1], count, gamma);

@@ -25,8 +25,7 @@ MOEKERN_DEVICE float plain_value(Element type, u32 code) {
                                  : value_of(Element::F16, code);
 }
 
-// For the rows row_at(0), row_at(1) ... that the decoder D multiplies. The biases are still on
-// their way, and need decode_biases.
+// For the rows row_at(0), row_at(1) ... that the decoder D multiplies.
 template <class D, int kRows, class RowAt>
 MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, int fc, int expert,
                                 const ExpertScales& scales, RowAt row_at) {
@@ -62,14 +61,7 @@ MOEKERN_DEVICE void finish_rows(Finish (&finish)[kRows], const LayerCall& call, 
     finish[i].factor *= rows[i] < m.rows / 2 ? scales.global[0] : scales.global[1];
   if (!adds_bias(call, fc)) return;
   read(p.bias.type, [&](int row) { return p.bias.at(expert, row); });
-  for (int i = 0; i < kRows; ++i) finish[i].bias = __uint_as_float(codes[i]);
-}
-
-// Apart, so that a warp can multiply before it waits for them. A code of zero is zero in any type.
-template <int kRows>
-MOEKERN_DEVICE void decode_biases(Finish (&finish)[kRows], const LayerCall& call, int fc) {
-  for (Finish& each : finish)
-    each.bias = plain_value(call.projection(fc).bias.type, __float_as_uint(each.bias));
+  for (int i = 0; i < kRows; ++i) finish[i].bias = plain_value(p.bias.type, codes[i]);
 }
 
 // What restores a row of the input, if it was scaled to fit fp16.

@@ -233,7 +233,6 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
           gain);
       if (fc == kFc1 && shape.parts > 1 && !add_parts(shape, share, sum)) return;
     }
-    decode_biases(finish, call, fc);
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)
         sum[i] *= input_scale(call, fc, c.routes[tile][lane % 4 * 2 + i % 2]);

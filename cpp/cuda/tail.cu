@@ -154,9 +154,12 @@ MOEKERN_DEVICE void finish(const TailCall& call, int token, Run run) {
   }
   clear_beyond();
   if (call.gamma) {
-    float squares = 0;
-    for (int i = 0; i < kRunWidth; ++i) squares = fmaf(run[i], run[i], squares);
-    const float factor = call.inverse_rms(block_sum(squares));
+    const auto rescale = [&](float scale) {
+      float squares = 0;
+      for (int i = 0; i < kRunWidth; ++i) run[i] *= scale, squares = fmaf(run[i], run[i], squares);
+      return block_sum(squares);
+    };
+    const float factor = call.inverse_rms(rescale(1), rescale);
     Run gamma = AnyRows::load(part_of(call.gamma, 0), count);
     for (int i = 0; i < kRunWidth; ++i) run[i] = run[i] * factor * (gamma[i] + call.gamma_offset);
     store(call.norm_out);

@@ -195,7 +195,6 @@ MOEKERN_DEVICE void store_results(const LayerCall& call, const Slot& slot, const
                slice * kSliceRows + pair_row(false, 0, lane_index() / 4)};
   finish_rows<D>(r.finish, call, job.fc, job.expert, job.scales,
                  [&](int i) { return weight_row(call, job.fc, slice, i); });
-  decode_biases(r.finish, call, job.fc);
   constexpr bool kFp16 = D::kOperand == Element::F16;
   if (!kFp16 && job.fc == kFc2 && call.fc2.output.type == Element::BF16) {
     store_bf16(r, call.fc2.output);
