@@ -24,6 +24,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=1000
 )
+hypothesis.settings.register_profile(
+    "unshrunk", hypothesis.settings.get_profile("seeded"), phases=[hypothesis.Phase.generate]
+)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -164,13 +164,17 @@ def build(tvm_ffi, cuda):
     subprocess.run(["cmake", "--build", BUILD], check=True)
 
 
-def run_tests(number, marker, test):
+def run_test(number, marker, test):
     """pytest's status, or minus a signal."""
-    environment = {"PLANTED_FAULT": str(number), "LD_LIBRARY_PATH": str(BUILD / "lib")}
-    command = [sys.executable, "-m", "pytest", "-x", "-m", marker, test]
-    return subprocess.run(
-        command, cwd=ROOT / "tests", env=os.environ | environment, capture_output=True
-    ).returncode
+    libraries = f"{BUILD / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-x", "--hypothesis-profile=unshrunk", "-m", marker, test],
+        cwd=ROOT / "tests",
+        env=os.environ | {"PLANTED_FAULT": str(number), "LD_LIBRARY_PATH": libraries},
+        capture_output=True,
+    )
+    assert b"out of memory" not in result.stdout, "too many processes share the GPU"
+    return result.returncode
 
 
 def count_missed(marker):
@@ -181,16 +185,16 @@ def count_missed(marker):
         for test in tests
     ]
     missed = 0
-    with ThreadPoolExecutor(min(os.cpu_count(), 12)) as pool:
-        clean = pool.map(lambda test: run_tests(0, marker, test), {test for *_, test in cases})
-        statuses = pool.map(lambda case: run_tests(case[0], marker, case[2]), cases)
-        if any(clean):
-            sys.exit("the tests fail without any fault")
+    with ThreadPoolExecutor(min(os.cpu_count(), 10)) as pool:
+        clean = pool.map(lambda test: run_test(0, marker, test), {test for *_, test in cases})
+        statuses = pool.map(lambda case: run_test(case[0], marker, case[2]), cases)
         for (_, name, test), status in zip(cases, statuses, strict=True):
             caught = status in (1, -signal.SIGSEGV)
             missed += not caught
             verdict = "caught" if caught else f"MISSED ({status})"
             print(f"{name}: {verdict} by {test} ({marker})", flush=True)
+        if any(clean):
+            sys.exit("the tests fail without any fault")
     return missed
 
 

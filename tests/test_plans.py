@@ -6,6 +6,7 @@ import pytest
 import moekern as mk
 from fronts import TORCH_CUDA
 from layers import (
+    ACTIVATIONS,
     GATE_LAYOUTS,
     assert_matches_reference,
     assert_same_bits,
@@ -32,9 +33,11 @@ def everywhere(variant):
 
 
 @pytest.mark.cuda
-@cases
-def test_every_plan_gives_the_same_bits(format, options):
-    experts = make_experts(format, shape=(3, 704, 320), biases=(True, True))
+@pytest.mark.parametrize(
+    ("format", "options", "inner"), [*((*case, 320) for case in CASES), ("fp8", FP8, 384)], ids=str
+)
+def test_every_plan_gives_the_same_bits(format, options, inner):
+    experts = make_experts(format, shape=(3, 704, inner), biases=(True, True))
     call = make_call(experts, 700)
     y = check(TORCH_CUDA, call, **options)
     on_device = TORCH_CUDA.put(call)
@@ -112,10 +115,26 @@ def test_fp8_activations_with_each_option(device, format, inner, options):
     check_fp8(device, make_experts(format, shape=(3, 400, inner), biases=(True, True), **options))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a.is_gated], ids=str)
+@pytest.mark.parametrize("layout", GATE_LAYOUTS)
+@pytest.mark.parametrize("hidden", [144, 592])
+def test_wide_fp8_tiles_have_the_bits_of_narrow_ones(activation, layout, hidden):
+    experts = make_experts("fp8", shape=(3, hidden, 256), activation=activation, gate_layout=layout)
+    call = TORCH_CUDA.put(make_call(experts, 400))
+    if "wgmma" not in mk.explain(*call, **FP8):
+        pytest.skip("needs the FP8 tensor cores")
+    assert "tokens in registers" in mk.explain(*call, **FP8)
+    narrow = [mk.fused_moe(*rows_of(call, slice(i, i + 50)), **FP8) for i in range(0, 400, 50)]
+    assert_same_bits(mk.fused_moe(*call, **FP8), np.concatenate([to_numpy(y) for y in narrow]))
+    check_fp8(TORCH_CUDA, experts)
+
+
 @pytest.mark.parametrize("scale_dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("scales", ["block", "row", "matrix", "group"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_fp8_activations_with_each_kind_of_scale(device, scale_dtype, scales, dtype):
+@pytest.mark.parametrize("inner", [192, 256])
+def test_fp8_activations_with_each_kind_of_scale(device, scale_dtype, scales, dtype, inner):
     rng = np.random.default_rng(3)
 
     def projection(rows, columns):
@@ -130,7 +149,7 @@ def test_fp8_activations_with_each_kind_of_scale(device, scale_dtype, scales, dt
         factors = rng.uniform(0.3, 2, shape) / 8 / columns**0.5
         return mk.Quantized.from_codes("fp8", codes, factors.astype(scale_dtype))
 
-    fc1, fc2 = projection(2 * 192, 448), projection(448, 192)
+    fc1, fc2 = projection(2 * inner, 448), projection(448, inner)
     experts = mk.Experts(fc1, fc2, activation=ActivationType.Swiglu, gate_layout="gate_up")
     check_fp8(device, experts, dtype)
 

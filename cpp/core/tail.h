@@ -40,8 +40,8 @@ struct TailCall {
     return !ids || ids.as<int>(token, term) >= 0;
   }
   MOEKERN_INLINE bool encodes() const { return encode.format != Format::Plain; }
-  // Squares leave float32's range long before values do. `rescale` then multiplies the row by a power
-  // of two, which does not change its norm, and returns the new sum.
+  // Squares leave float32's range long before values do. `rescale` then multiplies the row by a
+  // power of two, which does not change its norm, and returns the new sum.
   template <class Rescale>
   MOEKERN_INLINE float inverse_rms(float sum_of_squares, Rescale rescale) const {
     float mean = sum_of_squares / columns + eps;

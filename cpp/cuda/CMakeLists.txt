@@ -12,7 +12,7 @@ elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 
-add_library(moekern_hopper OBJECT tiled.cu streaming.cu)
+add_library(moekern_hopper OBJECT tiled.cu streaming.cu wide_fp8.cu)
 set_target_properties(moekern_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_compile_definitions(moekern_hopper PRIVATE MOEKERN_HOPPER)
 # ptxas only remarks on it when it serialises every wgmma, which halves the speed.

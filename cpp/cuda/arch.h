@@ -14,6 +14,7 @@ namespace hopper {
 constexpr bool kHopper = true;
 const void* streaming_kernel(int decoder, int fc);
 const void* tiled_kernel(int decoder);
+const void* wide_fp8_kernel();
 }  // namespace hopper
 
 namespace ampere {

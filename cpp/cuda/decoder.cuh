@@ -18,7 +18,7 @@ struct Decoder {
   static constexpr Scaling kScaling = kDecoders[kIndex].scaling;
   static constexpr int kStep = kDecoders[kIndex].step,
                        kEntryBytes = kDecoders[kIndex].entry_bytes();
-  static constexpr int kWidest = kDecoders[kIndex].widest;
+  static constexpr int kWidest = kDecoders[kIndex].widest, kTileStep = kSmallestTileLimit;
   static constexpr bool kPacked = is_packed(kElement), kAffine = kScaling == Scaling::Affine;
   static constexpr int kBits = bits_of(kElement), kFields = field_count(kElement),
                        kPlanes = kPacked && kFields == 1 ? 8 / kBits : 1;

@@ -64,6 +64,9 @@ inline constexpr DecoderKind kDecoders[] = {
 };
 constexpr int kDecoderCount = sizeof kDecoders / sizeof *kDecoders;
 
+constexpr int kFp8Decoder = kDecoderCount - 2;
+static_assert(kDecoders[kFp8Decoder].scaling == Scaling::Sums);
+
 MOEKERN_INLINE constexpr Element direct_scale_type(Element element) {
   return is_integer(element) ? Element::BF16 : Element::E8M0;
 }

@@ -47,8 +47,10 @@ struct Fp8Run {
   float scale;
 
   // All lanes call it, and each eight have a group. A static scale of 0 is none.
-  MOEKERN_DEVICE Fp8Run(const Fp8Rows& rows, Run run, float static_scale) {
-    const float peak = team_peak(run.peak(), kFp8GroupLanes);
+  MOEKERN_DEVICE Fp8Run(const Fp8Rows& rows, Run run, float static_scale)
+      : Fp8Run(rows, run, static_scale, team_peak(run.peak(), kFp8GroupLanes)) {}
+
+  MOEKERN_DEVICE Fp8Run(const Fp8Rows& rows, Run run, float static_scale, float peak) {
     scale = InputRounding{Format::Fp8}.scale(peak, static_scale);
     const float inverse = reciprocal(scale);
 #pragma unroll

@@ -8,8 +8,9 @@ namespace moekern::cuda {
 
 constexpr int kFloat32TileLimit = 32;
 
-// Sorts the routes by expert, and cuts each expert's rows into tiles of at most `limit`.
-void sort_routes(const Launcher& launch, const LayerCall& call, int limit);
+// Sorts the routes by expert, and cuts each expert's rows into tiles of at most `limit`. All
+// but its last are a multiple of `step`.
+void sort_routes(const Launcher& launch, const LayerCall& call, int limit, int step);
 
 // Write a projection's input: from x, and from FC1's raw output or the caller's rows.
 void stage_input(const Launcher& launch, const LayerCall& call);

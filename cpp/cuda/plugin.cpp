@@ -38,6 +38,7 @@ class Schedule {
     const int limit = streaming ? 0 : lesser(limit_of(kFc1), limit_of(kFc2));
     const bool on_tensor_cores = !streaming && decoders_[kFc1] >= 0 && decoders_[kFc2] >= 0;
     const int cluster = on_tensor_cores ? cluster_size(call_, limit, device_) : 1;
+    const bool wide = !streaming && uses_wide_fp8(call_);
     const auto gemm = [&](int first, int last) {
       const int decoder = decoders_[first];
       if (streaming) {
@@ -55,13 +56,14 @@ class Schedule {
         step("float32 gemm",
              [&](const Launcher& launch) { multiply_float32(launch, call_, first, limit); });
       } else {
-        step(cluster > 1      ? "tiled gemm (wgmma, in clusters)"
+        step(wide             ? "tiled gemm (wgmma, tokens in registers)"
+             : cluster > 1    ? "tiled gemm (wgmma, in clusters)"
              : device_.hopper ? "tiled gemm (wgmma)"
                               : "tiled gemm (mma.sync)",
              [&](const Launcher& launch) {
                const TiledShape s = plan_tiled(call_, first, last, limit, cluster, device_);
                const auto kernel = device_.hopper ? hopper::tiled_kernel : ampere::tiled_kernel;
-               launch(kernel(decoder),
+               launch(wide ? hopper::wide_fp8_kernel() : kernel(decoder),
                       {device_.multiprocessors / cluster * cluster, kTiledThreads, s.shared_bytes,
                        cluster},
                       call_, s);
@@ -72,7 +74,9 @@ class Schedule {
     if (streaming) {
       call_.sorting = {};
     } else {
-      step("sort", [&](const Launcher& launch) { sort_routes(launch, call_, limit * cluster); });
+      step("sort", [&](const Launcher& launch) {
+        sort_routes(launch, call_, limit * cluster, wide ? kWideFp8Step : kSmallestTileLimit);
+      });
       if (grouped_) pass("group by adapter", group_routes);
     }
     if (call_.stage != Stage::Fc2 && !x_in_place_) pass("stage x", stage_input);

@@ -42,7 +42,7 @@ MOEKERN_DEVICE void for_each_route(const LayerCall& call, Visit visit) {
 // Every block counts all the ids and then places only its own, which needs no barrier across the
 // grid. The order of an expert's rows varies from run to run; no result depends on it.
 __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ LayerCall call,
-                                                        int limit) {
+                                                        int limit, int step) {
   extern __shared__ int counts[];
   const int experts = call.experts(), begin = blockIdx.x * kThreads, route = begin + threadIdx.x;
   int *earlier = counts, *rest = counts + experts;
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ 
   for (int e = first; e < last; ++e) {
     const int rows = earlier[e] + rest[e];
     if (blockIdx.x == 0) {
-      cut_into_tiles(e, next.x, rows, limit, kSmallestTileLimit, [&](Tile tile) {
+      cut_into_tiles(e, next.x, rows, limit, step, [&](Tile tile) {
         s.counters[kTileProgress + next.y] = 0;
         s.tiles[next.y++] = tile;
       });
@@ -128,10 +128,10 @@ void run_job(const Launcher& launch, const SortCall& call) {
   launch(list_kernel, {call.experts + 1, kThreads}, call);
 }
 
-void sort_routes(const Launcher& launch, const LayerCall& call, int limit) {
+void sort_routes(const Launcher& launch, const LayerCall& call, int limit, int step) {
   launch(sort_kernel,
          {ceil_div(call.routes(), kThreads), kThreads, 2 * call.experts() * int(sizeof(int))}, call,
-         limit);
+         limit, step);
 }
 
 }  // namespace moekern::cuda

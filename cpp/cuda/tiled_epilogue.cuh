@@ -170,16 +170,16 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, const Slot& slot, con
   }
 }
 
-// The row of the weights that a thread's row `i` is.
-MOEKERN_DEVICE int weight_row(const LayerCall& call, int fc, int slice, int i) {
-  const int row = pair_row(is_paired(call, fc), i / 2, lane_index() / 4) + i % 2;
+// The row of the weights that a quad's row `i` is.
+MOEKERN_DEVICE int weight_row(const LayerCall& call, int fc, int slice, int quad, int i) {
+  const int row = row_in_slice(is_paired(call, fc), quad, i / 2) + i % 2;
   return box_row(call, fc, slice, row / kBoxRows) + row % kBoxRows;
 }
 
 MOEKERN_DEVICE void prefetch_bias(const LayerCall& call, const Job& job, int slice) {
   const Projection& p = call.projection(job.fc);
   if (!p.bias) return;
-  const int row = weight_row(call, job.fc, slice, lane_index() % 4);
+  const int row = weight_row(call, job.fc, slice, own_quad(lane_index() / 4), lane_index() % 4);
   prefetch(p.bias.at(job.expert, min(row, p.weights.rows - 1)));
 }
 
@@ -193,8 +193,9 @@ MOEKERN_DEVICE void store_results(const LayerCall& call, const Slot& slot, const
                job.first_row + first_token,
                job.rows - first_token,
                slice * kSliceRows + pair_row(false, 0, lane_index() / 4)};
-  finish_rows<D>(r.finish, call, job.fc, job.expert, job.scales,
-                 [&](int i) { return weight_row(call, job.fc, slice, i); });
+  finish_rows<D>(r.finish, call, job.fc, job.expert, job.scales, [&](int i) {
+    return weight_row(call, job.fc, slice, own_quad(lane_index() / 4), i);
+  });
   constexpr bool kFp16 = D::kOperand == Element::F16;
   if (!kFp16 && job.fc == kFc2 && call.fc2.output.type == Element::BF16) {
     store_bf16(r, call.fc2.output);

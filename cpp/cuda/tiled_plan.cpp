@@ -79,12 +79,22 @@ TensorMaps tensor_maps(const Matrix& m, bool paired, int scale_panels) {
 
 }  // namespace
 
+bool uses_wide_fp8(const LayerCall& call) {
+  const bool can = call.in_fp8() && call.fc1.weights.element() == Element::E4M3 &&
+                   call.fc2.weights.element() == Element::E4M3 && call.fused_activation &&
+                   call.activation.gated() && call.inner() % kBlockRows == 0 &&
+                   call.fc2.output.type == Element::BF16;
+  const bool pays = call.routes() > i64(kWideFp8Step) * call.experts();
+  return can && pays != (call.variant == kOtherTiles);
+}
+
 int tile_limit(const LayerCall& call, int fc, const Device& device) {
+  if (uses_wide_fp8(call)) return kWideFp8Limit;
   const int widest = decoder_of(call.projection(fc)).widest;
   // Twice the mean covers most experts in one tile, and narrow tiles leave room for more stages.
   const int mean = ceil_div(call.routes(), call.experts());
   const int wanted =
-      lesser(lesser(2 * mean, call.tokens), call.variant == kNarrowTiles ? 128 : widest);
+      lesser(lesser(2 * mean, call.tokens), call.variant == kOtherTiles ? 128 : widest);
   int limit = width_for(device.hopper, widest, round_up(wanted, kSmallestTileLimit));
   for (; limit > kSmallestTileLimit; limit -= kSmallestTileLimit) {
     TiledShape s{{}, fc, fc};
@@ -106,6 +116,8 @@ TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limi
                       const Device& device) {
   constexpr int kWidestBand = 16;
   const int mean = ceil_div(call.routes(), call.experts()), tiles = ceil_div(mean, limit * cluster);
+  // Wide FP8 tiles often leave an expert one more than its mean would.
+  const int band = uses_wide_fp8(call) ? kWidestBand : lesser(tiles, kWidestBand);
   TiledShape s{{}, first_fc, last_fc};
   for (int fc = first_fc; fc <= last_fc; ++fc) {
     const Matrix& m = call.projection(fc).weights;
@@ -113,9 +125,7 @@ TiledShape plan_tiled(const LayerCall& call, int first_fc, int last_fc, int limi
     s.slices[fc] = ceil_div(m.rows, kSliceRows);
     // An expert's tiles have to read its weights at the same time, or each goes to HBM.
     const bool at_once = 2 * cluster * tiles * s.slices[fc] <= device.multiprocessors;
-    s.band[fc] = call.variant == kWideBands ? kWidestBand
-                 : at_once                  ? 1
-                                            : lesser(tiles, kWidestBand);
+    s.band[fc] = call.variant == kWideBands ? kWidestBand : at_once ? 1 : band;
     const bool straddles = paired && call.inner() % kBlockRows != 0;
     s.scale_panels[fc] = m.panel_shift ? 1 + straddles : kBoxPanels;
     if (device.hopper) s.maps[fc] = tensor_maps(m, paired, s.scale_panels[fc]);

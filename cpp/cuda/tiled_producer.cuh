@@ -253,7 +253,7 @@ MOEKERN_DEVICE void schedule(const LayerCall& call, const TiledShape& shape) {
     const int* progress = sorting.counters + kTileProgress + index;
     Tile tile = bit_cast<Tile>(__ldcg(reinterpret_cast<const int4*>(sorting.tiles + index)));
     if (is_clustered<D>(shape)) {
-      const int half = min(round_up(ceil_div(tile.rows, 2), kSmallestTileLimit), tile.rows);
+      const int half = min(round_up(ceil_div(tile.rows, 2), D::kTileStep), tile.rows);
       if (rank_in_cluster() == 1) tile.first_row += half;
       tile.rows = rank_in_cluster() == 1 ? tile.rows - half : half;
     }

@@ -132,11 +132,17 @@ MOEKERN_DEVICE int box_row(const LayerCall& call, int fc, int slice, int box) {
              : call.activation.gate_row(column, call.inner());
 }
 
-// The first of a consumer thread's pair of rows, within the slice. Gate and up meet in one thread;
-// otherwise a thread takes four adjacent rows, so that it can store 8 bytes at a time.
+MOEKERN_DEVICE int consumer_warp() { return thread_index() / 32 - kProducerWarps; }
+
+// A slice's rows make 64 quads, and a quad's two pairs meet in one thread. They are gate and up, or
+// else adjacent, for wider stores. This is the first row of a pair, within the slice.
+MOEKERN_DEVICE int row_in_slice(bool paired, int quad, int pair) {
+  return paired ? kBoxRows * pair + 2 * quad : 4 * quad + 2 * pair;
+}
+// With the weights in registers, lanes 4g to 4g + 3 of a warp have one quad.
+MOEKERN_DEVICE int own_quad(int g) { return 8 * consumer_warp() + g; }
 MOEKERN_DEVICE int pair_row(bool paired, int pair, int g) {
-  const int warp = threadIdx.x / 32 - kProducerWarps;
-  return paired ? kBoxRows * pair + 16 * warp + 2 * g : 32 * warp + 4 * g + 2 * pair;
+  return row_in_slice(paired, own_quad(g), pair);
 }
 
 // Element 4j + 2r + c of a pair's sums is its row r, and the thread's token 8j + c.

@@ -12,7 +12,7 @@ enum Variant {
   kRule,
   kNeverStream,
   kOtherCluster,
-  kNarrowTiles,
+  kOtherTiles,
   kOtherPolicy,
   kOtherDepth,
   kLongJobs,

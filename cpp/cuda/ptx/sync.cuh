@@ -16,7 +16,15 @@ constexpr u32 kAllLanes = ~0u;
 // Many seconds. A lost signal then traps, and does not hang the GPU.
 constexpr int kSpinLimit = 1 << 26;
 
-MOEKERN_DEVICE int lane_index() { return threadIdx.x % 32; }
+// A kernel short of registers would spill what the compiler derives from this ahead of its loops.
+MOEKERN_DEVICE u32 thread_index() {
+  u32 index = threadIdx.x;
+#ifdef MOEKERN_NO_HOISTING
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+  return index;
+}
+MOEKERN_DEVICE int lane_index() { return thread_index() % 32; }
 // Tells the compiler that a value is the same across the warp, so it can use uniform registers.
 template <class T>
 MOEKERN_DEVICE T warp_uniform(T value) {
