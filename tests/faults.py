@@ -23,6 +23,10 @@ inline const int planted_on_cpu = chosen_fault();
 #ifdef __CUDACC__
 static __constant__ int planted_on_gpu;
 static const int planting = [fault = chosen_fault()] {
+  // On Hopper the driver would take a minute to compile the sm_80 kernels, which it does not run.
+  int major = 0, built_for[] = {__CUDA_ARCH_LIST__};
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (major == 9 && sizeof built_for == sizeof(int) && *built_for == 800) return cudaSuccess;
   return cudaMemcpyToSymbol(planted_on_gpu, &fault, sizeof fault);
 }();
 #endif

@@ -24,7 +24,7 @@ from layers import (
 )
 from moekern import ActivationType, stages
 from moekern.frameworks import to_numpy
-from placements import Guarded, Placement, placed
+from placements import Guarded, placed
 
 pytestmark = pytest.mark.kernels
 
@@ -44,8 +44,8 @@ PARAMETERS = {
 }
 
 
-def fenced(device):
-    return placed(Guarded(at_end=True) if device is NUMPY else Placement())
+def fenced():
+    return placed(Guarded(at_end=True))
 
 
 @st.composite
@@ -98,7 +98,7 @@ def layer_calls(draw):
 @given(layer_calls(), st.slices(70))
 def test_the_layer(device, drawn, rows):
     call, rounding = drawn
-    with fenced(device):
+    with fenced():
         results = halves(device, call, rounding)
     assert_within_bounds(results)
     part = device.fused_moe(*rows_of(call, rows), activation_quant=rounding)
@@ -107,7 +107,7 @@ def test_the_layer(device, drawn, rows):
 
 def check_elements(device, call, dtype):
     """For results of about 1, where a short row may cancel."""
-    with fenced(device):
+    with fenced():
         results = call.results(device)
     for actual, expected in zip(results, call.reference(**call.arguments), strict=False):
         limit = (4 * UNIT[dtype] + 1e-5) * (1 + abs(expected).max(initial=0))
@@ -156,7 +156,7 @@ def test_route(device, data, seed, tokens, groups, size):
     options["renormalize"] = options["score"] != "identity" and data.draw(st.booleans())
     options["bias"] = normal(rng, groups * size) if data.draw(st.booleans()) else None
     logits = normal(rng, tokens, groups * size, dtype=data.draw(dtypes))
-    with fenced(device):
+    with fenced():
         weights, indices = device.route(logits, **options)
     expected_weights, expected_indices = mk.reference.route(logits, **options)
     # Keys that differ by less than float32 resolves may come in either order.
@@ -181,7 +181,7 @@ def test_quantizers(device, data, seed, format, count, rows, columns, dtype):
     size = data.draw(one_of([1, 1e-3] if dtype == "float16" else [1, 1e-20, 1e20]))
     w = normal(np.random.default_rng(seed), count, rows, columns, scale=size, dtype=dtype)
     options = data.draw(quantizers(format))
-    with fenced(device):
+    with fenced():
         q = mk.quantize(device.put(w), format, **options)
         values = to_numpy(mk.dequantize(q))
     assert_same_bits(values, mk.dequantize(mk.quantize(NUMPY.put(w), format, **options)))
@@ -195,7 +195,7 @@ def test_quantizers(device, data, seed, format, count, rows, columns, dtype):
 @given(seeds, st.integers(0, 3000), st.integers(0, 9), st.integers(0, 300))
 def test_sort(device, seed, tokens, top_k, count):
     given_ids = np.random.default_rng(seed).integers(-2, count + 2, (tokens, top_k), np.int32)
-    with fenced(device):
+    with fenced():
         ids, routes, offsets = map(to_numpy, stages.sort(device.put(given_ids), count))
     used = (given_ids >= 0) & (given_ids < count)
     keys = np.where(used, given_ids, count).ravel()
