@@ -21,7 +21,7 @@ for format, options in [
     make = functools.partial(ops.layer, format=format, shape=LONG, **options)
     CASES.append((f"{format} {options}", make, (2, 23, 260) if "int4" in format else (2, 23)))
 CASES.append(("clusters", functools.partial(ops.layer, format="bfloat16", shape=LONG), (300,)))
-WIDE = functools.partial(ops.layer, format="fp8", shape=(ops.EXPERTS, 656, 256), rounding="fp8")
+WIDE = functools.partial(ops.layer, format="fp8", shape=(ops.EXPERTS, 656, 384), rounding="fp8")
 CASES.append(("wide fp8", WIDE, (170,)))
 
 if __name__ == "__main__":

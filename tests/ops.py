@@ -239,7 +239,7 @@ LAYERS = {
     "mxfp8-padded": _case(layer, format="mxfp8", shape=(EXPERTS, 144, 48), weight_input=True),
     "int8-by-int8": _case(layer, format="int8", shape=(EXPERTS, 544, 80), rounding="int8"),
     "fp8-by-fp8": _case(layer, format="fp8", shape=(EXPERTS, 272, 144), rounding="fp8"),
-    "fp8-wide": _case(layer, format="fp8", shape=(3, 272, 128), rounding="fp8"),
+    "fp8-wide": _case(layer, format="fp8", shape=(3, 272, 384), rounding="fp8"),
     "mxfp4-by-fp8": _case(layer, format="mxfp4", shape=ALIGNED, rounding="fp8"),
     "nvfp4-by-nvfp4": _case(layer, format="nvfp4", shape=ALIGNED, rounding="nvfp4"),
     "mapped": _case(

@@ -118,22 +118,22 @@ def test_fp8_activations_with_each_option(device, format, inner, options):
 @pytest.mark.cuda
 @pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a.is_gated], ids=str)
 @pytest.mark.parametrize("layout", GATE_LAYOUTS)
-@pytest.mark.parametrize("hidden", [144, 592])
-def test_wide_fp8_tiles_have_the_bits_of_narrow_ones(activation, layout, hidden):
-    experts = make_experts("fp8", shape=(3, hidden, 256), activation=activation, gate_layout=layout)
-    call = TORCH_CUDA.put(make_call(experts, 400))
+@pytest.mark.parametrize("shape", [(3, 144, 128), (3, 592, 256)], ids=str)
+def test_wide_fp8_tiles_have_the_bits_of_narrow_ones(activation, layout, shape):
+    experts = make_experts("fp8", shape=shape, activation=activation, gate_layout=layout)
+    call = make_call(experts, 400)
+    y, call = check(TORCH_CUDA, call, **FP8), TORCH_CUDA.put(call)
     if "wgmma" not in mk.explain(*call, **FP8):
         pytest.skip("needs the FP8 tensor cores")
     assert "tokens in registers" in mk.explain(*call, **FP8)
     narrow = [mk.fused_moe(*rows_of(call, slice(i, i + 50)), **FP8) for i in range(0, 400, 50)]
-    assert_same_bits(mk.fused_moe(*call, **FP8), np.concatenate([to_numpy(y) for y in narrow]))
-    check_fp8(TORCH_CUDA, experts)
+    assert_same_bits(y, np.concatenate([to_numpy(part) for part in narrow]))
 
 
 @pytest.mark.parametrize("scale_dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("scales", ["block", "row", "matrix", "group"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("inner", [192, 256])
+@pytest.mark.parametrize("inner", [192, 384])
 def test_fp8_activations_with_each_kind_of_scale(device, scale_dtype, scales, dtype, inner):
     rng = np.random.default_rng(3)
 
@@ -174,6 +174,18 @@ def test_mxfp4_scales_far_apart_meet_fp8_activations(device, tokens):
     y = device.fused_moe(*call, **FP8).astype("float64")
     expected = mk.reference.fused_moe(*call, **FP8)
     assert (row_errors(y / by_row.T, expected / by_row.T) < 0.05).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_a_group_of_zeros_may_have_any_scale_with_fp8_activations(device, tokens):
+    w = normal(np.random.default_rng(6), 1, 64, 256, scale=1e-5)
+    w[..., 32:64] = w[:, ::3, 128:224] = 0
+    codes = mk.encode(w, "mxfp4")
+    codes.scales[(w.reshape(1, 64, 8, 32) == 0).all(axis=3)] = 127
+    fc2 = mk.Quantized.from_codes("mxfp4", codes.codes, codes.scales)
+    fc1 = make_experts("mxfp4", shape=(1, 64, 256), activation=ActivationType.Relu).fc1
+    experts = mk.Experts(fc1, fc2, activation=ActivationType.Relu)
+    check(device, make_call(experts, tokens, top_k=1), **FP8)
 
 
 @pytest.mark.parametrize("tokens", [1, 150])

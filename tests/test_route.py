@@ -76,6 +76,12 @@ def test_any_logits_give_valid_distinct_ids(device, rule):
     np.testing.assert_array_equal(weights[[0, 5]], clean[0][[0, 5]])
 
 
+@pytest.mark.parametrize("size", [-3e38, 1e30])
+def test_huge_logits_still_share_the_weight(device, size):
+    weights, _ = check(device, np.full((1, 8), size, np.float32), 2, renormalize=False)
+    assert weights.tolist() == [[0.125, 0.125]]
+
+
 def test_masked_logits_get_no_weight(device):
     weights, _ = check(device, np.float32([[-np.inf, 1, -np.inf, 1]]), 3)
     assert weights.tolist() == [[0.5, 0.5, 0]]

@@ -99,11 +99,20 @@ class Fp8Weights<D, true> {
   static constexpr u32 kReach = 11;
 
   MOEKERN_DEVICE void move_references() {
+    // A group of zeros may have any scale, and quantizers often give it 1.
+    u32 used = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kFp8Steps; ++i)
+      used |= u32((words_[i / kFp8Steps][i % kFp8Steps] & 0x77777777) != 0) << i;
+    used |= __shfl_xor_sync(kAllLanes, used, 1), used |= __shfl_xor_sync(kAllLanes, used, 2);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       u32 top = 0, fall = 0;
-      for (u32 exponent : exponents_[row])
-        top = max(top, exponent), fall = max(fall, expert_top_ - exponent);
+#pragma unroll
+      for (u32 exponent : exponents_[row]) {
+        top = max(top, (used & 1) | (exponent == 255) ? exponent : 0);
+        fall = max(fall, expert_top_ - exponent), used >>= 1;
+      }
       if (fall > kReach) top_[row] = top;
 #pragma unroll
       for (int step = 0; step < kFp8Steps; ++step) {

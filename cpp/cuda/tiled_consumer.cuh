@@ -96,6 +96,7 @@ MOEKERN_DEVICE void multiply_stage_fp8(Sums<D>& sums, const StageWeights<D>& sta
 #pragma unroll
     for (int step = 0; !kStepwise && step < kFp8Steps; ++step) decode(pair, step);
   };
+#pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) prepare(pair);
 #pragma unroll
   for (int first = 0; first < 2; first += kPairs) {

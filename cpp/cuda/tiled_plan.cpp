@@ -84,7 +84,9 @@ bool uses_wide_fp8(const LayerCall& call) {
                    call.fc2.weights.element() == Element::E4M3 && call.fused_activation &&
                    call.activation.gated() && call.inner() % kBlockRows == 0 &&
                    call.fc2.output.type == Element::BF16;
-  const bool pays = call.routes() > i64(kWideFp8Step) * call.experts();
+  // With a short FC2 the faster K loop does not make up for cutting an expert's tokens in two.
+  const int least_mean = call.inner() <= 256 ? kDecoders[kFp8Decoder].widest : kWideFp8Step;
+  const bool pays = call.routes() > i64(least_mean) * call.experts();
   return can && pays != (call.variant == kOtherTiles);
 }
 

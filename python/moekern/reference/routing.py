@@ -9,8 +9,15 @@ from ..signatures import Array
 from .formats import Floats, floats
 from .layer import sigmoid
 
+
+def _softmax(x: Floats) -> Floats:
+    powers: Floats = np.exp(x - x.max(axis=1, keepdims=True))
+    powers /= powers.sum(axis=1, keepdims=True)
+    return powers
+
+
 _SCORES: dict[str, Callable[[Floats], Floats]] = {
-    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, axis=1, keepdims=True)),
+    "softmax": _softmax,
     "sigmoid": sigmoid,
     "sqrt_softplus": lambda x: np.sqrt(np.logaddexp(0, x)),
     "identity": lambda x: x,
