@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import moekern as mk
+from bounds import assert_within_bounds, halves
 from fronts import TORCH_CUDA
 from layers import (
     ACTIVATIONS,
@@ -115,19 +116,19 @@ def test_fp8_activations_with_each_option(device, format, inner, options):
     check_fp8(device, make_experts(format, shape=(3, 400, inner), biases=(True, True), **options))
 
 
-@pytest.mark.cuda
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a.is_gated], ids=str)
 @pytest.mark.parametrize("layout", GATE_LAYOUTS)
 @pytest.mark.parametrize("shape", [(3, 144, 128), (3, 592, 256)], ids=str)
-def test_wide_fp8_tiles_have_the_bits_of_narrow_ones(activation, layout, shape):
+def test_wide_fp8_tiles_have_the_bits_of_narrow_ones(device, activation, layout, shape):
     experts = make_experts("fp8", shape=shape, activation=activation, gate_layout=layout)
     call = make_call(experts, 400)
-    y, call = check(TORCH_CUDA, call, **FP8), TORCH_CUDA.put(call)
-    if "wgmma" not in mk.explain(*call, **FP8):
-        pytest.skip("needs the FP8 tensor cores")
-    assert "tokens in registers" in mk.explain(*call, **FP8)
-    narrow = [mk.fused_moe(*rows_of(call, slice(i, i + 50)), **FP8) for i in range(0, 400, 50)]
-    assert_same_bits(y, np.concatenate([to_numpy(part) for part in narrow]))
+    # Some of these values lie on a tie between two codes, which only the bounds allow for.
+    assert_within_bounds(halves(device, call, "fp8"))
+    plan = mk.explain(*device.put(call), **FP8)
+    assert ("tokens in registers" in plan) == ("wgmma" in plan)
+    narrow = [device.fused_moe(*rows_of(call, slice(i, i + 50)), **FP8) for i in range(0, 400, 50)]
+    assert_same_bits(device.fused_moe(*call, **FP8), np.concatenate(narrow))
 
 
 @pytest.mark.parametrize("scale_dtype", ["float32", "bfloat16", "float16"])
