@@ -65,7 +65,7 @@ MOEKERN_INLINE bool is_paired(const LayerCall& call, int fc) {
   return fc == kFc1 && call.fused_activation && call.activation.two_ranges();
 }
 
-// A warpgroup of wide_fp8.cu takes this many tokens, or none.
+// A warpgroup of wide_fp8.cu takes this many tokens. Narrower tiles go the usual way.
 constexpr int kWideFp8Step = 64, kWideFp8Limit = 2 * kWideFp8Step;
 bool uses_wide_fp8(const LayerCall& call);
 
