@@ -178,7 +178,8 @@ def run_test(number, marker, test):
         capture_output=True,
     )
     assert b"out of memory" not in result.stdout, "too many processes share the GPU"
-    return result.returncode
+    # After a segmentation fault, the handlers that print its trace sometimes abort.
+    return -signal.SIGSEGV if b"Segmentation fault" in result.stderr else result.returncode
 
 
 def count_missed(marker):
