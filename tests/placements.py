@@ -103,7 +103,7 @@ class Placement:
 
 
 class Guarded(Placement):
-    """Each buffer's first or last byte is beside a page that faults."""
+    """Each buffer's first or last byte is beside a page that faults. Its other end has a margin."""
 
     def __init__(self, at_end):
         super().__init__()
@@ -113,7 +113,9 @@ class Guarded(Placement):
         size, on_cpu = _size(shape, dtype), isinstance(self.like, np.ndarray)
         memory = guard_pages.on_cpu(size) if on_cpu else guard_pages.on_gpu(size, name)
         memory[:] = self.poison
-        return view(memory, self.at_end * (len(memory) - size), shape, dtype)
+        offset = self.at_end * (len(memory) - size)
+        self.regions.append((memory, memory[offset : offset + size]))
+        return view(memory, offset, shape, dtype)
 
 
 class Strided(Placement):
