@@ -59,12 +59,11 @@ class Fp8Weights<D, true> {
 
     const u32 own = load_shared_16(scales + lane_index() % 4 * kPanelRows);
     moved_ = __any_sync(kAllLanes, max(expert_top - own % 256, expert_top - own / 256) > kReach);
-    top_[0] = top_[1] = expert_top_ = expert_top;
+    expert_top_ = expert_top, tops_ = 0;
     if (moved_) move_references();
-    for (int row = 0; row < 2; ++row)
-      small_[row] = 0x6c686000 - top_[row] * 0x08080800,
-      large_[row] = 0x7c787470 - top_[row] * 0x08080808;
-    pin(small_), pin(large_);
+    tables_[0] = 0x6c686000 - expert_top * 0x08080800;
+    tables_[1] = 0x7c787470 - expert_top * 0x08080808;
+    pin(tables_);
   }
 
   // A table of the eight magnitudes, with the scale in their exponents, is looked up by prmt.
@@ -72,8 +71,8 @@ class Fp8Weights<D, true> {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const u32 exponent = exponents_[row][step], word = words_[row][step];
-      const u32 small = exponent * 0x08080800 + small_[row];
-      const u32 large = exponent * 0x08080808 + large_[row];
+      const u32 small = exponent * 0x08080800 + tables_[0];
+      const u32 large = exponent * 0x08080808 + tables_[1];
       const u32 magnitudes = word & 0x77777777;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -88,8 +87,10 @@ class Fp8Weights<D, true> {
   MOEKERN_DEVICE void restore(float* sums) const {
     if (!moved_) return;
     float factors[2];
-    for (int row = 0; row < 2; ++row)
-      factors[row] = top_[row] == 255 ? NAN : power_of_two(max(int(top_[row] - expert_top_), -127));
+    for (int row = 0; row < 2; ++row) {
+      const u32 top = tops_ >> 8 * row & 255;
+      factors[row] = top == 255 ? NAN : power_of_two(max(int(top - expert_top_), -127));
+    }
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) sums[i] *= factors[i / 2 % 2];
   }
@@ -98,6 +99,7 @@ class Fp8Weights<D, true> {
  private:
   static constexpr u32 kReach = 11;
 
+  // It shifts the exponents, so that the usual case keeps no registers for each row's reference.
   MOEKERN_DEVICE void move_references() {
     // A group of zeros may have any scale, and quantizers often give it 1.
     u32 used = 0;
@@ -113,15 +115,18 @@ class Fp8Weights<D, true> {
         top = max(top, (used & 1) | (exponent == 255) ? exponent : 0);
         fall = max(fall, expert_top_ - exponent), used >>= 1;
       }
-      if (fall > kReach) top_[row] = top;
+      if (fall <= kReach) top = expert_top_;
+      tops_ |= top << 8 * row;
 #pragma unroll
       for (int step = 0; step < kFp8Steps; ++step) {
-        if (top_[row] - exponents_[row][step] > kReach) words_[row][step] = 0;
+        if (top - exponents_[row][step] > kReach) words_[row][step] = 0;
+        exponents_[row][step] += expert_top_ - top;
       }
     }
   }
 
-  u32 words_[2][kFp8Steps], exponents_[2][kFp8Steps], top_[2], expert_top_, small_[2], large_[2];
+  u32 words_[2][kFp8Steps], exponents_[2][kFp8Steps], expert_top_, tables_[2];
+  u32 tops_;  // a byte for each row
   bool moved_;
 };
 
