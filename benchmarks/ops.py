@@ -121,8 +121,13 @@ def adapters() -> None:
             functools.partial(call, lora=lora, lora_indices=c)
             for call, c in zip(plain, chosen, strict=True)
         ]
-        times = microseconds({"without": plain, "8 adapters of rank 16": adapted}, device)
-        show(f"qwen bf16, {tokens} tokens, µs", times)
+        products = [
+            functools.partial(mk.bgmv_moe, b[0], lora.fc1_a, lora.fc1_b, *b[1:], c)
+            for b, c in zip(batches, chosen, strict=True)
+        ]
+        cases: dict[str, Calls] = {"without": plain, "8 adapters of rank 16": adapted}
+        cases["bgmv_moe on FC1's"] = products
+        show(f"qwen bf16, {tokens} tokens, µs", microseconds(cases, device))
 
 
 def tail() -> None:
