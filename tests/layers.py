@@ -96,6 +96,11 @@ def rows_of(call, rows):
     return [x[rows], experts, weights[rows], ids[rows]]
 
 
+def everywhere(variant):
+    """A tuning has an octal digit for each size of batch."""
+    return int(str(variant) * 21, 8)
+
+
 def row_errors(actual, expected):
     actual = to_numpy(actual).astype(np.float64)
     assert actual.shape == expected.shape

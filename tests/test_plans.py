@@ -12,6 +12,7 @@ from layers import (
     assert_matches_reference,
     assert_same_bits,
     check,
+    everywhere,
     make_call,
     make_experts,
     normal,
@@ -26,11 +27,6 @@ pytestmark = pytest.mark.kernels
 FP8 = {"activation_quant": "fp8"}
 CASES = [("int4", {}), ("bfloat16", {}), ("int8", {}), ("fp8", FP8), ("mxfp4", FP8)]
 cases = pytest.mark.parametrize(("format", "options"), CASES, ids=str)
-
-
-def everywhere(variant):
-    """A tuning has an octal digit for each size of batch."""
-    return int(str(variant) * 21, 8)
 
 
 @pytest.mark.cuda

@@ -72,22 +72,12 @@ class ShapePlanner {
 
   std::optional<StreamShape> fit(int ring_bytes) const {
     if (ring_bytes < lesser<i64>(kLeastRing, whole_bytes())) return std::nullopt;
+    // Warps that split K have one task each, so the split is given up before any taker.
+    for (int parts = parts_; parts > 1; --parts) {
+      if (auto s = with_rings(takers_, parts, ring_bytes)) return s;
+    }
     for (int takers = takers_; takers > 0; takers = fp8_ ? (takers - 1) / 4 * 4 : takers - 2) {
-      // Long chunks spread the cost of a request, but a warp idles until its first has arrived, and
-      // it takes three to keep the ring from running dry.
-      const int part = ceil_div(granules(), parts_);
-      for (int most = greater(lesser(part / kLeastChunksPerTask, kLongestChunk), 1); most > 0;
-           --most) {
-        const int chunks_per_task = ceil_div(part, most);
-        StreamShape s = with_chunks(ceil_div(part, chunks_per_task));
-        s.part_columns = chunks_per_task * s.chunk_columns;
-        s.parts = ceil_div(m_.columns, s.part_columns);
-        s.takers = Divisor(takers), s.warps = warps_for(takers, s.parts);
-        const int chunks = ceil_div(tasks_, takers) * chunks_per_task, rings = takers * s.parts;
-        s.depth = lesser(lesser(chunks, kStreamDepth), ring_bytes / rings / s.chunk_bytes);
-        s.shared_bytes = s.rings_at + rings * s.depth * s.chunk_bytes;
-        if (s.depth >= lesser(chunks, most > 1 ? 3 : 2)) return s;
-      }
+      if (auto s = with_rings(takers, 1, ring_bytes)) return s;
     }
     return std::nullopt;
   }
@@ -97,6 +87,25 @@ class ShapePlanner {
 
   // In FP8, spare warps fill the warpgroups and help to round the inputs.
   int warps_for(int takers, int parts) const { return fp8_ ? kFp8StreamWarps : takers * parts; }
+
+  std::optional<StreamShape> with_rings(int takers, int parts, int ring_bytes) const {
+    // Long chunks spread the cost of a request, but a warp idles until its first has arrived, and
+    // it takes three to keep the ring from running dry.
+    const int part = ceil_div(granules(), parts);
+    for (int most = greater(lesser(part / kLeastChunksPerTask, kLongestChunk), 1); most > 0;
+         --most) {
+      const int chunks_per_task = ceil_div(part, most);
+      StreamShape s = with_chunks(ceil_div(part, chunks_per_task));
+      s.part_columns = chunks_per_task * s.chunk_columns;
+      s.parts = ceil_div(m_.columns, s.part_columns);
+      s.takers = Divisor(takers), s.warps = warps_for(takers, s.parts);
+      const int chunks = ceil_div(tasks_, takers) * chunks_per_task, rings = takers * s.parts;
+      s.depth = lesser(lesser(chunks, kStreamDepth), ring_bytes / rings / s.chunk_bytes);
+      s.shared_bytes = s.rings_at + rings * s.depth * s.chunk_bytes;
+      if (s.depth >= lesser(chunks, most > 1 ? 3 : 2)) return s;
+    }
+    return std::nullopt;
+  }
 
   StreamShape with_chunks(int granules) const {
     StreamShape s = shape_;

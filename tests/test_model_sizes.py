@@ -1,0 +1,84 @@
+"""A GPU's plans at the sizes of real models, where shared memory and the count of SMs decide."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import moekern as mk
+from layers import FORMATS, GATE_LAYOUTS, TOLERANCE, assert_same_bits, everywhere, rows_of
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+
+MOST_WEIGHTS, TOKENS = 400 << 20, 300
+ROUNDED_TOLERANCE = 0.12  # against a reference that does not round its inputs to FP8
+
+# Most sizes of models are round, and some are not.
+sizes = st.builds(
+    lambda base, factor, extra: base * factor + extra,
+    st.sampled_from([128, 256, 1024]),
+    st.integers(1, 14),
+    st.sampled_from([0, 0, 64, 16, 8]),
+)
+precisions = st.sampled_from(
+    [(format, None) for format in [*FORMATS, "plain", "plain"]]
+    + 4 * [("fp8", "fp8"), ("mxfp4", "fp8")]
+)
+
+
+def make_call(format, dtype, top_k, hidden, inner, layout):
+    """On the GPU, since the host would take seconds. Also returns the result in float64."""
+    generator = torch.Generator("cuda").manual_seed(hidden + inner)
+    options = {"generator": generator, "device": "cuda"}
+    count = min(2 * top_k, max(MOST_WEIGHTS // (3 * hidden * inner), 1))
+
+    def weights(rows, columns):
+        w = (torch.randn(count, rows, columns, **options) / columns**0.5).to(dtype)
+        q = w if format == "plain" else mk.quantize(w, format)
+        return q, w if format == "plain" else mk.dequantize(q)
+
+    (fc1, w1), (fc2, w2) = weights(2 * inner, hidden), weights(hidden, inner)
+    x = torch.randn(TOKENS, hidden, **options).to(dtype)
+    ids = torch.randint(count, (TOKENS, top_k), dtype=torch.int32, **options)
+    shares = 0.2 + torch.rand(TOKENS, top_k, **options)
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(count):
+        both = x.double() @ w1[expert].double().T
+        halves = (both[:, ::2], both[:, 1::2]) if layout == "interleaved" else both.chunk(2, 1)
+        gate, up = halves[::-1] if layout == "up_gate" else halves
+        outputs = (gate * gate.sigmoid() * up) @ w2[expert].double().T
+        expected += (shares * (ids == expert)).sum(1, keepdim=True) * outputs
+    experts = mk.Experts(fc1, fc2, activation=mk.ActivationType.Swiglu, gate_layout=layout)
+    return [x, experts, shares, ids], expected
+
+
+@example(("plain", None), "bfloat16", 8, 2048, 768, "gate_up")
+@example(("int8", None), "bfloat16", 8, 4096, 512, "gate_up")
+@example(("fp8", "fp8"), "bfloat16", 8, 7168, 256, "gate_up")
+@example(("mxfp4", "fp8"), "bfloat16", 2, 4096, 14336, "interleaved")
+@given(
+    precisions,
+    st.sampled_from(["bfloat16", "bfloat16", "float16"]),
+    st.sampled_from([1, 2, 4, 6, 8, 10, 16]),
+    sizes,
+    sizes.filter(lambda size: size < 4200),
+    st.sampled_from(GATE_LAYOUTS),
+)
+def test_every_plan(precision, dtype, top_k, hidden, inner, layout):
+    format, rounding = precision
+    call, expected = make_call(format, getattr(torch, dtype), top_k, hidden, inner, layout)
+    limit = ROUNDED_TOLERANCE if rounding else TOLERANCE[dtype]
+
+    def run(tokens, **options):
+        return mk.fused_moe(*rows_of(call, slice(0, tokens)), activation_quant=rounding, **options)
+
+    def assert_right(y):
+        rows = expected[: len(y)]
+        assert ((y - rows).norm(dim=1) <= limit * rows.norm(dim=1)).all()
+
+    y = run(TOKENS)
+    assert_right(y)
+    for tokens in (1, 2, 3, 8, 17, 64):
+        plans = [run(tokens, tuning=everywhere(variant)) for variant in range(8)]
+        assert_same_bits(torch.cat([*plans, run(tokens, pdl=False)]), y[:tokens].repeat(9, 1))
+        assert_right(run(tokens, batch_invariant=False))
