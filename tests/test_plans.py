@@ -88,6 +88,13 @@ def test_split_sums_are_right_and_repeat(device, format, layout, hidden):
         assert_same_bits(device.fused_moe(*call, batch_invariant=False), y)
 
 
+@pytest.mark.parametrize("format", ["int4", "bfloat16"])
+@pytest.mark.parametrize("tokens", [9, 24])
+def test_split_sums_of_an_expert_with_many_routes(device, format, tokens):
+    call = make_call(make_experts(format, shape=(2, 2048, 48)), tokens)
+    assert_matches_reference(device.fused_moe(*call, batch_invariant=False), call)
+
+
 def check_fp8(device, experts, dtype="bfloat16"):
     call = make_call(experts, 170, dtype=dtype)
     y = check(device, call, **FP8)

@@ -195,6 +195,7 @@ MOEKERN_DEVICE bool add_parts(const StreamShape& shape, const Share& share, floa
     const float4 other = sums[part * 32 * shape.takers.value];
     sum[0] += other.x, sum[1] += other.y, sum[2] += other.z, sum[3] += other.w;
   }
+  sync_warps(kFirstBarrier + share.taker, shape.parts);  // the next task's sums take the same place
   return share.part == 0;
 }
 
@@ -231,7 +232,7 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
           sum,
           shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16,
           gain);
-      if (fc == kFc1 && shape.parts > 1 && !add_parts(shape, share, sum)) return;
+      if (fc == kFc1 && shape.parts > 1 && !add_parts(shape, share, sum)) continue;
     }
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)

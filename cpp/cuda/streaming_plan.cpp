@@ -72,7 +72,7 @@ class ShapePlanner {
 
   std::optional<StreamShape> fit(int ring_bytes) const {
     if (ring_bytes < lesser<i64>(kLeastRing, whole_bytes())) return std::nullopt;
-    // Warps that split K have one task each, so the split is given up before any taker.
+    // A further round of tasks would undo what the split gains, so that is given up first.
     for (int parts = parts_; parts > 1; --parts) {
       if (auto s = with_rings(takers_, parts, ring_bytes)) return s;
     }
