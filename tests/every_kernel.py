@@ -23,6 +23,10 @@ for format, options in [
 CASES.append(("clusters", functools.partial(ops.layer, format="bfloat16", shape=LONG), (300,)))
 WIDE = functools.partial(ops.layer, format="fp8", shape=(ops.EXPERTS, 656, 384), rounding="fp8")
 CASES.append(("wide fp8", WIDE, (170,)))
+for format in ("fp8", "mxfp4"):
+    for shape in ((ops.EXPERTS, 3136, 48), (ops.EXPERTS, 48, 3136)):
+        make = functools.partial(ops.layer, format=format, shape=shape, rounding="fp8")
+        CASES.append((f"{format} with K split, {shape}", make, (1,)))
 
 if __name__ == "__main__":
     part, parts = map(int, sys.argv[1:] or (0, 1))

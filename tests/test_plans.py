@@ -119,6 +119,19 @@ def test_fp8_activations_with_each_option(device, format, inner, options):
     check_fp8(device, make_experts(format, shape=(3, 400, inner), biases=(True, True), **options))
 
 
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("shape", [(3, 3136, 48), (3, 48, 4304), (3, 2048, 2064)], ids=str)
+@pytest.mark.parametrize("scales", [{}, {"fc1_input_scale": [0.004, 0.01, 0.02]}], ids=str)
+@pytest.mark.cuda
+def test_one_token_splits_long_fp8_rows_and_keeps_its_bits(format, shape, scales):
+    call = make_call(make_experts(format, shape=shape, biases=(True, True), **scales), 40, top_k=3)
+    call[3][1, 0] = -1
+    assert_within_bounds(halves(TORCH_CUDA, call, "fp8"))
+    call = TORCH_CUDA.put(call)
+    alone = [to_numpy(mk.fused_moe(*rows_of(call, [token]), **FP8)) for token in range(40)]
+    assert_same_bits(np.concatenate(alone), mk.fused_moe(*call, **FP8))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a.is_gated], ids=str)
 @pytest.mark.parametrize("layout", GATE_LAYOUTS)

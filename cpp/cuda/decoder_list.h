@@ -64,7 +64,7 @@ inline constexpr DecoderKind kDecoders[] = {
 };
 constexpr int kDecoderCount = sizeof kDecoders / sizeof *kDecoders;
 
-constexpr int kFp8Decoder = kDecoderCount - 2;
+constexpr int kFp8Decoder = kDecoderCount - 2, kFp8Group = kDecoders[kFp8Decoder].step;
 static_assert(kDecoders[kFp8Decoder].scaling == Scaling::Sums);
 
 MOEKERN_INLINE constexpr Element direct_scale_type(Element element) {

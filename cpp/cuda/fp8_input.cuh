@@ -1,11 +1,12 @@
 // Rounds the input of a GEMM for the FP8 tensor cores: e4m3 codes, and a scale for each 128.
 #pragma once
 
+#include "cuda/decoder_list.h"
 #include "cuda/values.cuh"
 
 namespace moekern::cuda {
 
-constexpr int kFp8Group = 128, kFp8GroupLanes = kFp8Group / kRunWidth;
+constexpr int kFp8GroupLanes = kFp8Group / kRunWidth;
 
 // Two lanes have 32 codes. FP4 weights decode to column 2t + h + (0, 16, 8, 24)[i] at place
 // 16h + 4t + i, so their inputs take the same order.

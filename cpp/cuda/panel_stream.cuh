@@ -79,7 +79,9 @@ class PanelStream {
   }
 
   // Likewise in FP8, for all input rows. The whole warpgroup calls it, with or without tasks.
-  MOEKERN_DEVICE void accumulate_fp8(float (&sum)[kFp8StreamRoutes / 2], int gain, bool has_task) {
+  // Calls use(group, sums, weights, the inputs' scales) for each group of its part.
+  template <class Use>
+  MOEKERN_DEVICE void multiply_fp8(int gain, bool has_task, Use use) {
     constexpr int kGroups = kGranule / kFp8Group;
     const u32 base = shared_address(&control_), constant = Fp8Weights<D>::constant(m_, gain);
     for_each_granule(has_task, [&](int column, const Addresses& at) {
@@ -111,10 +113,9 @@ class PanelStream {
       wgmma_wait<0>();
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const int index = column / kFp8Group + group;
-        if (index * kFp8Group >= m_.columns) break;
-        add_fp8_group<kFp8StreamRoutes>(
-            sum, group_sums[group], weights[group],
+        const int index = column / kFp8Group + group, first = share_.first_column;
+        if (!has_task || first + index * kFp8Group >= m_.columns) break;
+        use(index + u32(first) / kFp8Group, group_sums[group], weights[group],
             base + shape_.input_scales_at + index * kFp8StreamRoutes * sizeof(float));
       }
     });
@@ -160,10 +161,12 @@ class PanelStream {
 
   template <class Multiply>
   MOEKERN_DEVICE void for_each_granule(bool has_task, Multiply multiply) {
-    const int last = D::kFp8 ? m_.columns : share_.end_column;
+    // In FP8 the parts keep in step, so their columns all count from 0.
+    const int last = D::kFp8 ? min(shape_.part_columns, m_.columns) : share_.end_column;
 #pragma unroll 1
     for (int column = D::kFp8 ? 0 : share_.first_column; column < last;) {
-      if (has_task) barrier_wait(barrier(slot_), parity_);
+      if (has_task && (!D::kFp8 || share_.first_column + column < m_.columns))
+        barrier_wait(barrier(slot_), parity_);
       const int end = min(column + shape_.chunk_columns, last);
       Addresses at = addresses();
 #pragma unroll 1

@@ -4,7 +4,7 @@
 // kernel.
 
 #include "cuda/epilogue.cuh"
-#include "cuda/panel_stream.cuh"
+#include "cuda/task_sums.cuh"
 
 namespace moekern::cuda::MOEKERN_ARCH {
 namespace {
@@ -147,7 +147,7 @@ MOEKERN_DEVICE void round_inputs(const LayerCall& call, int fc, const StreamShap
   const u32 base = shared_address(shared);
   const bool from_token = fc == kFc1 && call.input_per_row(),
              fp16 = fc == kFc1 && call.x.type == Element::F16;
-  const int groups = shape.code_rows * shape.groups.value;
+  const int groups = shape.input_rows * shape.groups.value;
 #pragma unroll 1
   for (int first = 32 / kFp8GroupLanes * warp_index(); first < groups;
        first += blockDim.x / kFp8GroupLanes) {
@@ -162,41 +162,17 @@ MOEKERN_DEVICE void round_inputs(const LayerCall& call, int fc, const StreamShap
     const Fp8Run rounded(
         format, fp16 ? load_shared_run<Element::F16>(from) : load_shared_run<Element::BF16>(from),
         p.input_scale && used ? p.input_scale.load(c.expert[c.tile_of_route[row]]) : 0);
-    store_shared(base + shape.codes_at + (run * shape.code_rows + row) * kRunWidth, rounded.codes);
-    store_shared(base + shape.input_scales_at + (group * kFp8StreamRoutes + row) * sizeof(float),
+    const int part = shape.part_groups.quotient(group), skipped = part * shape.part_groups.value;
+    const int column = row * shape.parts + part;
+    store_shared(base + shape.codes_at +
+                     ((run - skipped * kFp8GroupLanes) * shape.code_rows + column) * kRunWidth,
+                 rounded.codes);
+    store_shared(base + shape.input_scales_at +
+                     ((group - skipped) * kFp8StreamRoutes + column) * sizeof(float),
                  __float_as_uint(rounded.scale));
   }
   fence_async_proxy();
   __syncthreads();
-}
-
-// From the sums for all input rows to those for a tile's. `input` is the row for column lane % 8.
-MOEKERN_DEVICE void pick_columns(float (&sum)[4], const float (&all)[kFp8StreamRoutes / 2],
-                                 int input) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = __shfl_sync(kAllLanes, input, lane_index() % 4 * 2 + i % 2);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float value =
-          __shfl_sync(kAllLanes, all[j / 2 * 4 + i / 2 * 2 + j % 2], row % 8 / 2, 4);
-      if (row / 8 * 2 + row % 2 == j) sum[i] = value;
-    }
-  }
-}
-
-// Adds the other parts' sums to those of the first, in order. Returns whether this is the first.
-MOEKERN_DEVICE bool add_parts(const StreamShape& shape, const Share& share, float (&sum)[4]) {
-  constexpr int kFirstBarrier = 8;  // those below join gate and up
-  float4* const sums = reinterpret_cast<float4*>(shared + shape.sums_at) + threadIdx.x;
-  if (share.part > 0) *sums = {sum[0], sum[1], sum[2], sum[3]};
-  sync_warps(kFirstBarrier + share.taker, shape.parts);
-  for (int part = 1; share.part == 0 && part < shape.parts; ++part) {
-    const float4 other = sums[part * 32 * shape.takers.value];
-    sum[0] += other.x, sum[1] += other.y, sum[2] += other.z, sum[3] += other.w;
-  }
-  sync_warps(kFirstBarrier + share.taker, shape.parts);  // the next task's sums take the same place
-  return share.part == 0;
 }
 
 // Runs this warp's tasks. Calls store(tile, panel, sums) with the finished sums of each.
@@ -208,10 +184,12 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
   const Share& share = stream.share();
   const int lane = lane_index();
   // In FP8 a warp goes on for as long as the first of its warpgroup does.
-  const int behind = D::kFp8 ? warp_index() % 4 : 0, taker = D::kFp8 ? warp_index() : share.taker;
-  if (taker - behind >= shape.takers.value) return;
+  const int leader = warp_index() / 4 * 4;
+  if (D::kFp8 && leader >= shape.takers.value * shape.parts) return;
+  const int behind = D::kFp8 ? share.taker - (shape.parts > 1 ? 0 : leader) : 0;
 #pragma unroll 1
-  for (int task = tasks.begin + taker; task - behind < tasks.end; task += shape.takers.value) {
+  for (int task = tasks.begin + share.taker; task - behind < tasks.end;
+       task += shape.takers.value) {
     const bool has_task = !D::kFp8 || (task < tasks.end && !share.is_spare());
     const int own = has_task ? task : tasks.begin;
     const int tile = tasks.tile(own), panel = tasks.panel(own, tile);
@@ -223,16 +201,15 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
                    [&](int i) { return row + i; });
     float sum[4] = {};
     if constexpr (D::kFp8) {
-      float all[kFp8StreamRoutes / 2] = {};
-      stream.accumulate_fp8(all, gain, has_task);
-      if (!has_task) continue;
-      pick_columns(sum, all, input);
+      if (!sum_in_fp8(shared, sum, call.projection(fc).weights, shape, stream, input, gain,
+                      has_task))
+        continue;
     } else {
       stream.accumulate(
           sum,
           shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16,
           gain);
-      if (fc == kFc1 && shape.parts > 1 && !add_parts(shape, share, sum)) continue;
+      if (fc == kFc1 && shape.parts > 1 && !add_parts(shared, shape, share, sum)) continue;
     }
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)

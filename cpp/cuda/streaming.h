@@ -43,6 +43,12 @@ struct Divisor {
   MOEKERN_INLINE int quotient(int n) const { return u64(2 * u32(n)) * multiplier >> 32; }
 };
 
+// A panel's sums over 128 columns of one input in FP8, and what scales them.
+struct KeptGroup {
+  float2 pairs[kPanelRows / 2];
+  float scale;
+};
+
 struct ChunkBytes {
   int codes, scales, zeros;
 };
@@ -59,9 +65,11 @@ struct StreamShape {
   int chunk_columns, chunk_bytes, scales_in_chunk, zeros_in_chunk;
   int input_stride, table_bytes;
   int inputs_at, sums_at, tables_at, rings_at;
-  // In FP8: the inputs' codes, [16 columns][row], and scales, [group][kFp8StreamRoutes].
-  int code_rows, codes_at, input_scales_at;
-  Divisor groups;  // in a row
+  // In FP8: the inputs' codes, [16 columns][row], and scales, [group][kFp8StreamRoutes]. There each
+  // part of an input is a row, so that warps on different parts can share a wgmma.
+  int input_rows, code_rows, codes_at, input_scales_at;
+  Divisor groups, part_groups;  // in an input, and in a part of it
+  int kept_at;                  // [taker][group], if K is split
 };
 
 struct StreamPlan {

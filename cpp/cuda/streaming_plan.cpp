@@ -38,14 +38,14 @@ class ShapePlanner {
     const int most_warps = fp8_ ? kFp8StreamWarps : kStreamWarps;
     takers_ = round_up(ceil_div(tasks_, ceil_div(tasks_, most_warps)), 2);
     if (fp8_ && tasks_ > most_warps) takers_ = round_up(takers_, 4);
-    const bool splits = fc == kFc1 && !call.batch_invariant && !fp8_;
-    parts_ =
-        splits
-            ? greater(lesser(kMostParts, lesser(kStreamWarps / tasks_, granules() / kLeastPart)), 1)
-            : 1;
+    const int inputs = fc == kFc2 || call.input_per_row() ? call.routes() : call.tokens;
+    const bool splits = fp8_ ? call.tokens == 1 && call.variant != kOtherTiles
+                             : fc == kFc1 && !call.batch_invariant;
+    const int most_parts =
+        lesser(fp8_ ? kFp8StreamRoutes / inputs : kMostParts, most_warps / round_up(tasks_, 2));
+    parts_ = splits ? greater(lesser(most_parts, granules() / kLeastPart), 1) : 1;
     shape_.warps = warps_for(takers_, parts_);
 
-    const int inputs = fc == kFc2 || call.input_per_row() ? call.routes() : call.tokens;
     const DecoderKind& kind = decoder_of(call.projection(fc));
     shape_.input_stride = 2 * round_up(m_.columns, granule_) + 16;  // spreads rows over the banks
     shape_.table_bytes =
@@ -54,10 +54,12 @@ class ShapePlanner {
     const auto take = [&](i64 bytes) { return std::exchange(end, round_up(end + bytes, 128)); };
     shape_.inputs_at = take(i64(fp8_ && fc == kFc1 ? call.tokens : inputs) * shape_.input_stride);
     if (fp8_) {
-      shape_.code_rows = inputs, shape_.groups = Divisor(2 * granules());
-      // The wgmma reads 16 rows however many there are.
-      shape_.codes_at = take(i64(inputs) * granules() * granule_ + 16 * kFp8StreamRoutes);
+      shape_.input_rows = inputs, shape_.groups = Divisor(2 * granules());
+      // The wgmma reads 16 rows however many there are, and each part may be a chunk too long.
+      const int padded = granules() + (parts_ > 1 ? parts_ * kLongestChunk : 0);
+      shape_.codes_at = take(i64(inputs) * padded * granule_ + 16 * kFp8StreamRoutes);
       shape_.input_scales_at = take(2 * granules() * kFp8StreamRoutes * sizeof(float));
+      if (parts_ > 1) shape_.kept_at = take(takers_ * 2 * granules() * sizeof(KeptGroup));
     }
     const int sums =
         fc == kFc1 ? shape_.warps * kStreamTileRows : call.routes() * shape_.tasks_per_tile.value;
@@ -72,7 +74,7 @@ class ShapePlanner {
 
   std::optional<StreamShape> fit(int ring_bytes) const {
     if (ring_bytes < lesser<i64>(kLeastRing, whole_bytes())) return std::nullopt;
-    // A further round of tasks would undo what the split gains, so that is given up first.
+    // The split is given up before any taker, since in FP8 it allows one task for each.
     for (int parts = parts_; parts > 1; --parts) {
       if (auto s = with_rings(takers_, parts, ring_bytes)) return s;
     }
@@ -98,6 +100,7 @@ class ShapePlanner {
       StreamShape s = with_chunks(ceil_div(part, chunks_per_task));
       s.part_columns = chunks_per_task * s.chunk_columns;
       s.parts = ceil_div(m_.columns, s.part_columns);
+      s.code_rows = s.input_rows * s.parts, s.part_groups = Divisor(s.part_columns / kFp8Group);
       s.takers = Divisor(takers), s.warps = warps_for(takers, s.parts);
       const int chunks = ceil_div(tasks_, takers) * chunks_per_task, rings = takers * s.parts;
       s.depth = lesser(lesser(chunks, kStreamDepth), ring_bytes / rings / s.chunk_bytes);

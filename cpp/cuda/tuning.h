@@ -12,7 +12,7 @@ enum Variant {
   kRule,
   kNeverStream,
   kOtherCluster,
-  kOtherTiles,
+  kOtherTiles,  // or for one token in FP8, whole rows
   kOtherPolicy,
   kOtherDepth,
   kLongJobs,
