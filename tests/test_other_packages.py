@@ -9,6 +9,7 @@ from benchmarks.qmoe import QMoE
 from fronts import Front
 from layers import assert_same_bits, make_call, normal, row_errors
 from moekern.frameworks import to_numpy
+from packages import module_or_skip
 
 TORCH = Front("torch", "cpu")
 
@@ -27,7 +28,7 @@ def as_bytes(tensor):
 @pytest.mark.parametrize("rule", ["floor", "round_up"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_mx_quantizers_match_torchao(device, format, rule, dtype):
-    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    mx = module_or_skip("torchao.prototype.mx_formats.mx_tensor")
     element = {"mxfp8": torch.float8_e4m3fn, "mxfp6": "fp6_e2m3", "mxfp4": torch.float4_e2m1fn_x2}[
         format
     ]
@@ -45,7 +46,7 @@ def test_mx_quantizers_match_torchao(device, format, rule, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("per_token", [False, True])
 def test_nvfp4_matches_torchao(device, dtype, per_token):
-    nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    nv = module_or_skip("torchao.prototype.mx_formats.nvfp4_tensor")
     rng = np.random.default_rng(1)
     x = (normal(rng, 64, 512) * rng.uniform(0.1, 10, (64, 1))).astype(dtype)
     ours = mk.encode(device.put(x), "nvfp4", per_token=per_token)
@@ -59,7 +60,7 @@ def test_nvfp4_matches_torchao(device, dtype, per_token):
 
 
 def test_fp8_matches_torchao(device):
-    primitives = pytest.importorskip("torchao.quantization.quant_primitives")
+    primitives = module_or_skip("torchao.quantization.quant_primitives")
     x = wide_values()
     for block in ([1, 128], [128, 128], [1, 512], [256, 512]):
         scales = primitives._choose_scale_float8(TORCH.put(x), block)
@@ -70,7 +71,7 @@ def test_fp8_matches_torchao(device):
 
 
 def test_the_tall_swizzle_matches_torchao(device):
-    utilities = pytest.importorskip("torchao.prototype.mx_formats.utils")
+    utilities = module_or_skip("torchao.prototype.mx_formats.utils")
     x = device.put(wide_values()[:150, :352])
     linear = TORCH.put(to_numpy(mk.encode(x, "mxfp4").scales))
     swizzled = mk.encode(x, "mxfp4", scale_layout=mk.ScaleLayout.SWIZZLED_128x4).scales

@@ -11,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from packages import module_or_skip
+
 ROLES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -43,7 +45,7 @@ def block_fp8(w, scale_fmt="float"):
 def deepseek_fp4(w):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    mx = module_or_skip("torchao.prototype.mx_formats.mx_tensor")
     scales, codes = mx.to_mx(w, torch.float4_e2m1fn_x2, 32)
     codes = codes.view(torch.int8)
     values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
@@ -52,7 +54,7 @@ def deepseek_fp4(w):
 
 
 def modelopt_nvfp4(w):
-    qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
+    qtensor = module_or_skip("modelopt.torch.quantization.qtensor")
     codes, scales, factor = qtensor.NVFP4QTensor.quantize(w, 16)
     values = codes.dequantize(
         torch.float32, scale=scales, double_scale=factor, block_sizes={-1: 16}
@@ -107,7 +109,7 @@ def _grid(w, bits, group, symmetric):
 
 def gptq(w, version="gptq", bits=4, group=32, symmetric=False):
     suffix = {"gptq": "_zp", "gptq_v2": ""}[version]
-    package = pytest.importorskip(f"auto_round_extension.torch.qlinear_torch{suffix}")
+    package = module_or_skip(f"auto_round_extension.torch.qlinear_torch{suffix}")
     packed = package.QuantLinear(bits, group, w.shape[1], w.shape[0], False)
     packed.device = "cpu"
     packed.pack(*_grid(w, bits, group, symmetric), device="cpu")
@@ -118,7 +120,7 @@ def gptq(w, version="gptq", bits=4, group=32, symmetric=False):
 
 
 def awq(w, group=32):
-    package = pytest.importorskip("auto_round.export.export_to_awq.utils")
+    package = module_or_skip("auto_round.export.formats.awq.utils")
     layer, scales, zeros = _grid(w, 4, group, False)
     packed = package.WQLinear_GEMM.from_linear(layer, 4, group, False, scales.T, zeros.T, "cpu")
     values = package.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, group)
@@ -130,7 +132,7 @@ def gpt_oss_mxfp4(w):
     """`w` is `[E, N, K]` here."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    mx = module_or_skip("torchao.prototype.mx_formats.mx_tensor")
     scales, codes = (t.view(torch.uint8) for t in mx.to_mx(w, torch.float4_e2m1fn_x2, 32))
     blocks = codes.unflatten(-1, (-1, 16))
     values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
