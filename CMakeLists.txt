@@ -31,7 +31,7 @@ if(MOEKERN_PLUGIN_ONLY)
 endif()
 
 if(MOEKERN_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+  find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
   if(NOT TVM_FFI_ROOT)
     execute_process(
       COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"

@@ -1,7 +1,8 @@
-PYTHON ?= python3
+# onnxruntime and nvidia-modelopt, which the tests use, have no build for Python 3.15.
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 # The build uses the oldest TVM-FFI that we support, and the tests run on the newest.
 OLDEST_TVM_FFI := apache-tvm-ffi==0.1.9
 TVM_FFI := build/tvm-ffi/tvm_ffi

@@ -39,7 +39,7 @@ wheel-cuda12 wheel-cuda13: wheel-cuda%: sdist
 $(abspath build)/cuda%/bin/nvcc:
 	$(CONDA_CREATE) $(abspath build)/cuda$* cuda-version=$* cuda-nvcc-impl cuda-cudart-static cuda-cudart-dev
 
-PYTHONS := $(patsubst %,$(abspath build)/python%/bin/python,3.10 3.11 3.12 3.13)
+PYTHONS := $(patsubst %,$(abspath build)/python%/bin/python,3.14 3.15)
 
 test-dist: $(VENV)/release.stamp | $(PYTHONS)
 	$(BIN)/abi3audit --strict --summary dist/moekern-*.whl

@@ -11,7 +11,7 @@ jobs:
   build:
     runs-on: ubuntu-latest
     # Its glibc and libstdc++ set the wheels' manylinux tag.
-    container: python:3.11-bookworm
+    container: python:3.14-bookworm
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

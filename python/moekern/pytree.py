@@ -3,12 +3,9 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 from . import frameworks
-
-Self = TypeVar("Self", bound="Pytree")
-Tree = TypeVar("Tree")
 
 
 class Pytree:
@@ -24,7 +21,7 @@ class Pytree:
         self.__dict__.update(state)
         _register_with_loaded_frameworks()
 
-    def to(self: Self, device: Any) -> Self:
+    def to(self, device: Any) -> Self:
         """Return the same bytes on a device.
 
         Parameters
@@ -53,7 +50,7 @@ class Pytree:
         return children, tuple(getattr(self, name) for name in self.STATIC)
 
     @classmethod
-    def _unflatten(cls: type[Self], static: tuple[Any, ...], children: Iterable[Any]) -> Self:
+    def _unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> Self:
         # Frameworks put placeholders in the leaves, so nothing is validated here.
         tree = object.__new__(cls)
         names = (*cls.STATIC, *cls._child_names())
@@ -62,7 +59,7 @@ class Pytree:
         return tree
 
 
-def map_arrays(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_arrays[Tree](function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Call `function` on each array of a pytree, with its like in `others`, or on a lone array."""
     if not isinstance(tree, Pytree):
         return tree if tree is None else function(tree, *others)

@@ -5,16 +5,16 @@ The order of arrays, and that of attributes, is the one that bindings/arguments.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from . import _core
 
-Array: TypeAlias = Any  # of NumPy, torch, JAX or CuPy
-Arrays: TypeAlias = Sequence[Array | None]
-Attributes: TypeAlias = Sequence[int | float | str]
+type Array = Any  # of NumPy, torch, JAX or CuPy
+type Arrays = Sequence[Array | None]
+type Attributes = Sequence[int | float | str]
 # A shape, and a dtype or its name. None stands for an output that these arguments do not give.
-Spec: TypeAlias = tuple[Sequence[int], Any] | None
-Describe: TypeAlias = Callable[[Array], _core.Tensor]
+type Spec = tuple[Sequence[int], Any] | None
+type Describe = Callable[[Array], _core.Tensor]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from ..quantization import BITS, Codes, Quantized, dequantize, pack_codes, quant
 from .files import blame
 
 # One expert's [N, K], with a row of scales for each row, or for each of FP8's whole blocks.
-Matrix: TypeAlias = NDArray[Any] | Codes
-Weights: TypeAlias = NDArray[Any] | Quantized
-Quantizer: TypeAlias = Callable[[NDArray[Any]], Quantized]
+type Matrix = NDArray[Any] | Codes
+type Weights = NDArray[Any] | Quantized
+type Quantizer = Callable[[NDArray[Any]], Quantized]
 
 BLOCK_ROWS = 128
 _GROUP_SIZES = (128, 64, 32, 16)

@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Place: TypeAlias = tuple[int, int]  # (rank, size)
+type Place = tuple[int, int]  # (rank, size)
 
 _UNIT = 32  # the largest group that a format fixes; others can be cut into smaller ones
 
