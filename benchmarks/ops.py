@@ -22,7 +22,7 @@ from moekern.pytree import map_arrays
 from .timing import timer
 from .workload import SHAPES, make_batches, make_layer
 
-Calls = Sequence[Callable[[], object]]
+type Calls = Sequence[Callable[[], object]]
 
 
 def microseconds(cases: dict[str, Calls], device: str = "cuda") -> dict[str, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-Panels = dict[str, dict[str, list[float]]]
+type Panels = dict[str, dict[str, list[float]]]
 
 
 def read_table(page: Path) -> list[list[str]]:

@@ -8,7 +8,7 @@ import torch
 
 from .workload import Batch, Layer
 
-Timer = Callable[[], float]  # takes one turn, and returns seconds per call
+type Timer = Callable[[], float]  # takes one turn, and returns seconds per call
 TURN_SECONDS = 0.02
 
 

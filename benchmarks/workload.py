@@ -27,9 +27,9 @@ SHAPES = {
 }
 PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-Batch = tuple[Tensor, Tensor, Tensor]  # x, topk_weights, topk_indices
+type Batch = tuple[Tensor, Tensor, Tensor]  # x, topk_weights, topk_indices
 # Does any conversion that a caller would not repeat, and returns the call to time.
-Implementation = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]
+type Implementation = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]
 
 
 class UnsupportedError(Exception):

@@ -17,7 +17,7 @@ from ..pytree import map_arrays
 from .files import blame
 from .projection import Projection, Quantizer, gather, gather_bias, quantizer_for, select
 
-Settings = dict[str, Any]  # keywords of `Experts`
+type Settings = dict[str, Any]  # keywords of `Experts`
 
 _NO_EXPERTS = "it has no experts under names that moekern knows"
 _NUMBER = re.compile(r"(?:^|[./_])(?:layers?|blocks?|blk|h)[._](\d{1,9})(?=$|[./_])")

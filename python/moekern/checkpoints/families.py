@@ -6,7 +6,7 @@ from typing import Any
 from .._core import ActivationType
 from .checkpoint import Settings
 
-Config = dict[str, Any]
+type Config = dict[str, Any]
 
 GPT_OSS = {"activation": ActivationType.SwigluBias, "alpha": 1.702, "beta": 1.0, "limit": 7.0}
 

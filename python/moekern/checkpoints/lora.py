@@ -15,8 +15,8 @@ from .files import blame
 from .peft import Adapter, Delta
 from .safetensors import DOWN, SECOND
 
-Source = str | os.PathLike[str]
-Sizes = dict[str, int]  # those that are known of E, H, I and "FC1's rows"
+type Source = str | os.PathLike[str]
+type Sizes = dict[str, int]  # those that are known of E, H, I and "FC1's rows"
 
 _ROWS = "FC1's rows"
 _GATE_AND_UP = ("gate_up_proj", "input_linear", "w13")

@@ -9,7 +9,7 @@ import torch
 from .._core import ActivationType
 from ..reference.layer import activate
 
-Found = tuple[ActivationType, dict[str, float]]
+type Found = tuple[ActivationType, dict[str, float]]
 
 
 def gate_layout(module: Any) -> str | None:

@@ -13,7 +13,7 @@ from ..experts import Experts
 from ..frameworks import to_numpy
 from ..interchange import converter_for
 from ..lora import LoRA
-from ..pytree import Tree, map_arrays
+from ..pytree import map_arrays
 from ..quantization import data_of
 from ..signatures import LORA, PER_EXPERT, Array
 from .ranges import Channels, Place, expert_range
@@ -115,7 +115,7 @@ def concatenate(shards: Sequence[Experts]) -> Experts:
     return map_arrays(lambda *arrays: np.concatenate(arrays), *padded)
 
 
-def _beside(tree: Tree, like: Array) -> Tree:
+def _beside[Tree](tree: Tree, like: Array) -> Tree:
     """From NumPy to the framework and the device of `like`."""
     framework = frameworks.of(like)
     if framework.NAME == "NumPy":
