@@ -69,19 +69,18 @@ def test_compiled(torch_front, before):
         pytest.skip("older compilers cannot pass a module to a constant function")
     torch.compiler.reset()
     model, _ = tiny("granitemoe", torch_front.device)
-    block, x = (
-        model.model.layers[0].block_sparse_moe,
-        torch.randn(1, 9, 64, device=torch_front.device),
-    )
+    blocks = [layer.block_sparse_moe for layer in model.model.layers]
+    blocks[1].experts.act_fn = torch.nn.GELU()  # so that the first one's graph must not serve it
+    x = torch.randn(1, 9, 64, device=torch_front.device)
     if before == "quantizing":
         moekern.hf.quantize(model, "int4")
-    expected = block(x)
+    expected = [block(x) for block in blocks]
     model.set_experts_implementation("moekern")
-    if before == "a call":
-        block(x)
-    torch.testing.assert_close(
-        torch.compile(block, fullgraph=True, backend="aot_eager")(x), expected, rtol=1e-4, atol=1e-4
-    )
+    for block, y in zip(blocks, expected, strict=True):
+        if before == "a call":
+            block(x)
+        compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(x), y, rtol=1e-4, atol=1e-4)
 
 
 def test_training_raises():

@@ -15,6 +15,7 @@ from .activation import Found, gate_layout, identify
 NAME = "moekern"
 
 _ACTIVATIONS = {int(activation): activation for activation in ActivationType}
+_PREPARES_WHILE_TRACING = torch.__version__ >= "2.13"
 
 
 def uses_interface(module: Any) -> bool:
@@ -48,7 +49,7 @@ def activation_of(module: Any) -> Found:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _prepare(module: Any) -> tuple[int, tuple[tuple[str, float], ...]]:
+def _prepare(module: Any) -> None:
     """Once for each module: find its activation, and put transposed weights in row order."""
     if "_moekern_activation" not in vars(module):
         activation, parameters = activation_of(module)
@@ -58,11 +59,13 @@ def _prepare(module: Any) -> tuple[int, tuple[tuple[str, float], ...]]:
             with torch.inference_mode(weights.is_inference()):
                 weights.data = weights.data.mT.contiguous().mT
         module._moekern_activation = int(activation), tuple(parameters.items())
-    return module._moekern_activation  # type: ignore[no-any-return]
 
 
 def dense_experts(module: Any) -> Experts:
-    activation, parameters = getattr(module, "_moekern_activation", None) or _prepare(module)
+    # A compiled graph must be guarded by the attribute's value, and never by its absence.
+    if _PREPARES_WHILE_TRACING or not hasattr(module, "_moekern_activation"):
+        _prepare(module)
+    activation, parameters = module._moekern_activation
     biases = [
         getattr(module, f"{name}_bias") if module.has_bias else None
         for name in weight_names(module)
