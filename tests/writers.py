@@ -6,6 +6,7 @@ A writer takes float32 `[N, K]`, and gives the tensors to store, their values an
 import functools
 import json
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -54,7 +55,9 @@ def deepseek_fp4(w):
 
 
 def modelopt_nvfp4(w):
-    qtensor = module_or_skip("modelopt.torch.quantization.qtensor")
+    # ModelOpt 0.49 decorates one function with this, which torch 2.16 lacks.
+    with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
+        qtensor = module_or_skip("modelopt.torch.quantization.qtensor")
     codes, scales, factor = qtensor.NVFP4QTensor.quantize(w, 16)
     values = codes.dequantize(
         torch.float32, scale=scales, double_scale=factor, block_sizes={-1: 16}

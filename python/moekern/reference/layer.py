@@ -136,7 +136,7 @@ def fused_moe(
     """
     rows, weights, ids = floats(x), floats(topk_weights), to_numpy(topk_indices)
     if experts.expert_map is not None:
-        index_of = np.append(to_numpy(experts.expert_map), -1)
+        index_of = np.concatenate([to_numpy(experts.expert_map), [-1]])
         ids = index_of[ids.clip(-1, len(index_of) - 1)]
     y = np.zeros_like(rows)
     adapters = np.full(len(rows), -1) if lora is None else to_numpy(lora_indices)
