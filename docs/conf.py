@@ -29,9 +29,10 @@ numpydoc_validation_checks = {"GL08", "PR01", "PR02", "RT01", "YD01"}
 # Callers do not construct enums, reports, or classes that list only their attributes. A function
 # that is written in C++ has no signature to inspect.
 numpydoc_validation_exclude = {r"(ActivationType|Layout|\.Report)$"}
+_NATIVE = r"\A\w+\(.*\) -> "
 numpydoc_validation_overrides = {
-    "PR01": [r"\A(?![\s\S]*Parameters\n)[\s\S]*Attributes\n"],
-    "PR02": [r"\A\w+\(.*\) -> "],
+    "PR01": [r"\A(?![\s\S]*Parameters\n)[\s\S]*Attributes\n", _NATIVE],
+    "PR02": [_NATIVE],
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose in arithmetic
+type Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose in arithmetic
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:

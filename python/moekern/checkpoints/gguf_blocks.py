@@ -21,7 +21,7 @@ def _factored(factor: NDArray[Any], multipliers: NDArray[Any], dtype: str) -> ND
     """Each cell gets its multiplier, and above that its share of the factor's bits."""
     half = 4 * np.dtype(dtype).itemsize
     shifts = (np.arange(multipliers.shape[-1]) * half % 16).astype(np.uint16)
-    return (factor.view(np.uint16) >> shifts << half | multipliers).astype(dtype)  # type: ignore[no-any-return]
+    return (factor.view(np.uint16) >> shifts << half | multipliers).astype(dtype)
 
 
 def _small_blocks(fifth_bit: bool, offset: bool) -> Callable[[Bytes], _Unpacked]:

@@ -80,5 +80,6 @@ def fused_tail(
     if "peers" in options:
         raise TypeError("fused_tail: with peers, call moekern.fused_tail")
     own = tail.fused_tail(x, topk_weights=topk_weights, ids=ids, shared=shared, dtype=dtype).total
+    assert own is not None
     dist.all_reduce(own, group=group)
     return tail.fused_tail(own, **options)

@@ -10,7 +10,7 @@ from ..frameworks import to_numpy
 from ..quantization import Quantized
 from ..signatures import Array
 
-Floats = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 _E4M3, _E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 _MINIFLOATS: dict[str, Any] = {

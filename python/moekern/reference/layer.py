@@ -77,12 +77,14 @@ def activate(
 def _delta(experts: Experts, lora: LoRA, name: str, adapter: int, index: int) -> Floats:
     a, b = (floats(getattr(lora, f"{name}_{half}")[adapter, index]) for half in "ab")
     if len(a) == b.shape[1]:
-        return b @ a
+        return b @ a  # type: ignore[no-any-return]
     rows = np.arange(len(b))
     second = rows % 2 if experts.gate_layout == "interleaved" else rows >= len(b) // 2
     is_up = second != (experts.gate_layout == "up_gate")
     gate_a, up_a = np.split(a, 2)
-    return np.where(is_up[:, None], b @ up_a, b @ gate_a)
+    up: Floats = b @ up_a
+    gate: Floats = b @ gate_a
+    return np.where(is_up[:, None], up, gate)
 
 
 def _expert(
@@ -102,7 +104,7 @@ def _expert(
         if rounding:
             rows = round_rows(rows, rounding, value(f"{name}_input_scale"))
         bias = getattr(experts, f"{name}_bias")
-        product = factor * (rows @ matrix(getattr(experts, name), index).T + added)
+        product: Floats = factor * (rows @ matrix(getattr(experts, name), index).T + added)
         return product if bias is None else product + floats(bias[index])
 
     parameters = {name: v for name in ("alpha", "beta", "limit") if (v := value(name)) is not None}

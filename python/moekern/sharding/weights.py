@@ -38,7 +38,7 @@ def cut_fc1(weights: Weights, channels: Channels, gate_layout: str | None) -> We
 
     def cut_cells(cells: NDArray[Any]) -> NDArray[Any]:
         if keeps_blocks:
-            return cells.take(rows[::height] // height, axis=1)
+            return cells.take(rows[::height] // height, axis=1)  # type: ignore[no-any-return]
         return _take_lanes(cells, rows // height, rows % _PANEL_ROWS)
 
     return replace(
