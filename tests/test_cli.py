@@ -1,6 +1,7 @@
 """The `moekern` command."""
 
 import functools
+import os
 import re
 import signal
 import subprocess
@@ -32,6 +33,17 @@ def test_info(capsys):
     text = capsys.readouterr().out
     assert f"moekern {mk.__version__}" in text and mk.capabilities().cpu_isa in text
     assert [format for format in FORMATS if f"\n{format} " not in text] == []
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_is_no_error(unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        command = [sys.executable, "-m", "moekern", "info"]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_bench(torch_front, source, capsys, monkeypatch):

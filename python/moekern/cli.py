@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import os
 import signal
 import statistics
 import sys
@@ -180,6 +181,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
