@@ -12,14 +12,14 @@ namespace moekern::cuda {
 
 namespace hopper {
 constexpr bool kHopper = true;
-const void* streaming_kernel(int decoder, int fc);
+const void* streaming_kernel(int decoder, int fc, bool split);
 const void* tiled_kernel(int decoder);
 const void* wide_fp8_kernel();
 }  // namespace hopper
 
 namespace ampere {
 constexpr bool kHopper = false;
-const void* streaming_kernel(int decoder, int fc);
+const void* streaming_kernel(int decoder, int fc, bool split);
 const void* tiled_kernel(int decoder);
 }  // namespace ampere
 

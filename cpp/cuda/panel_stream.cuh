@@ -23,17 +23,21 @@ struct Tasks {
   }
 };
 
-// Which of a block's tasks a warp takes, and which of their columns.
+// Which of a block's tasks a warp takes, and which of their columns. `splits` is a constant of the
+// kernel, so that one which never splits K pays nothing for it.
 struct Share {
-  int part, taker, first_column, end_column;
+  bool splits;
+  int part, taker, first_column, end_column, longest_part;
+  bool spare;
 
-  MOEKERN_DEVICE Share(const Matrix& m, const StreamShape& shape)
-      : part(shape.takers.quotient(warp_index())),
+  MOEKERN_DEVICE Share(const Matrix& m, const StreamShape& shape, bool splits)
+      : splits(splits),
+        part(splits ? shape.takers.quotient(warp_index()) : 0),
         taker(warp_index() - part * shape.takers.value),
         first_column(part * shape.part_columns),
-        end_column(min(first_column + shape.part_columns, m.columns)) {}
-
-  MOEKERN_DEVICE bool is_spare() const { return first_column >= end_column; }
+        end_column(splits ? min(first_column + shape.part_columns, m.columns) : m.columns),
+        longest_part(splits ? shape.part_columns : m.columns),
+        spare(splits ? part >= shape.parts : taker >= shape.takers.value) {}
 };
 
 template <class D>
@@ -52,14 +56,14 @@ class PanelStream {
 
   // Starts to fetch.
   MOEKERN_DEVICE PanelStream(const Matrix& m, const StreamShape& shape,
-                             const StreamControl& control, const Tasks& tasks)
+                             const StreamControl& control, const Tasks& tasks, bool splits)
       : m_(m),
         shape_(shape),
         control_(control),
         tasks_(tasks),
         warp_(warp_index()),
-        share_(m, shape),
-        task_(D::kFp8 && share_.is_spare() ? tasks.end : tasks.begin + share_.taker),
+        share_(m, shape, splits),
+        task_(D::kFp8 && share_.spare ? tasks.end : tasks.begin + share_.taker),
         column_(share_.first_column) {
 #pragma unroll 1
     for (int slot = 0; slot < shape.depth; ++slot) request(slot);
@@ -162,7 +166,7 @@ class PanelStream {
   template <class Multiply>
   MOEKERN_DEVICE void for_each_granule(bool has_task, Multiply multiply) {
     // In FP8 the parts keep in step, so their columns all count from 0.
-    const int last = D::kFp8 ? min(shape_.part_columns, m_.columns) : share_.end_column;
+    const int last = D::kFp8 ? share_.longest_part : share_.end_column;
 #pragma unroll 1
     for (int column = D::kFp8 ? 0 : share_.first_column; column < last;) {
       if (has_task && (!D::kFp8 || share_.first_column + column < m_.columns))

@@ -49,8 +49,8 @@ class Schedule {
                const StreamShape& s = first == kFc1 ? streaming->fc1 : streaming->fc2;
                const auto kernel =
                    device_.hopper ? hopper::streaming_kernel : ampere::streaming_kernel;
-               launch(kernel(decoder, first), {s.blocks.value, 32 * s.warps, s.shared_bytes}, call_,
-                      s);
+               launch(kernel(decoder, first, s.parts > 1),
+                      {s.blocks.value, 32 * s.warps, s.shared_bytes}, call_, s);
              });
       } else if (decoder < 0) {
         step("float32 gemm",

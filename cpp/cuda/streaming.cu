@@ -140,7 +140,7 @@ MOEKERN_DEVICE u64 rows_of_tiles(int first, int last, Divisor top_k, bool by_tok
 
 // Rounds the rows that request_inputs brought. `wanted` are the rows to make of them.
 MOEKERN_DEVICE void round_inputs(const LayerCall& call, int fc, const StreamShape& shape,
-                                 u32 wanted) {
+                                 bool splits, u32 wanted) {
   const Projection& p = call.projection(fc);
   const Fp8Rows format(p);
   const StreamControl& c = control();
@@ -162,8 +162,9 @@ MOEKERN_DEVICE void round_inputs(const LayerCall& call, int fc, const StreamShap
     const Fp8Run rounded(
         format, fp16 ? load_shared_run<Element::F16>(from) : load_shared_run<Element::BF16>(from),
         p.input_scale && used ? p.input_scale.load(c.expert[c.tile_of_route[row]]) : 0);
-    const int part = shape.part_groups.quotient(group), skipped = part * shape.part_groups.value;
-    const int column = row * shape.parts + part;
+    const int part = splits ? shape.part_groups.quotient(group) : 0,
+              skipped = part * shape.part_groups.value;
+    const int column = splits ? row * shape.parts + part : row;
     store_shared(base + shape.codes_at +
                      ((run - skipped * kFp8GroupLanes) * shape.code_rows + column) * kRunWidth,
                  rounded.codes);
@@ -185,12 +186,12 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
   const int lane = lane_index();
   // In FP8 a warp goes on for as long as the first of its warpgroup does.
   const int leader = warp_index() / 4 * 4;
-  if (D::kFp8 && leader >= shape.takers.value * shape.parts) return;
-  const int behind = D::kFp8 ? share.taker - (shape.parts > 1 ? 0 : leader) : 0;
+  if (D::kFp8 && leader >= shape.takers.value * (share.splits ? shape.parts : 1)) return;
+  const int behind = D::kFp8 ? share.taker - (share.splits ? 0 : leader) : 0;
 #pragma unroll 1
   for (int task = tasks.begin + share.taker; task - behind < tasks.end;
        task += shape.takers.value) {
-    const bool has_task = !D::kFp8 || (task < tasks.end && !share.is_spare());
+    const bool has_task = !D::kFp8 || (task < tasks.end && !share.spare);
     const int own = has_task ? task : tasks.begin;
     const int tile = tasks.tile(own), panel = tasks.panel(own, tile);
     const int row = panel * kPanelRows + lane / 4 * 2, route = c.routes[tile][lane % 8];
@@ -209,7 +210,7 @@ MOEKERN_DEVICE void run_tasks(const LayerCall& call, int fc, const StreamShape& 
           sum,
           shared_address(shared) + shape.inputs_at + input * shape.input_stride + lane / 8 * 16,
           gain);
-      if (fc == kFc1 && shape.parts > 1 && !add_parts(shared, shape, share, sum)) continue;
+      if (share.splits && shape.parts > 1 && !add_parts(shared, shape, share, sum)) continue;
     }
     for (int i = 0; i < 4; ++i) {
       if (D::kOperand == Element::F16)
@@ -247,7 +248,7 @@ MOEKERN_DEVICE void store_activated(const LayerCall& call, int tile, int row, fl
 
 // Gate and up go to separate warps, because at one token a panel's chain of MMAs is the critical
 // path.
-template <class D>
+template <class D, bool kSplits>
 __global__ void __maxnreg__(kRegisters<D>)
     fc1_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
   const Matrix& m = call.fc1.weights;
@@ -284,14 +285,14 @@ __global__ void __maxnreg__(kRegisters<D>)
   };
   if (!one_row) request_inputs(call.fc1, shape, rows_wanted(fetches_tokens));
   commit_copies();
-  PanelStream<D> stream(m, shape, control(), tasks);
+  PanelStream<D> stream(m, shape, control(), tasks, kSplits);
   scales.share();
   wait_for_committed_copies();
   __syncthreads();
   // FC2 reads the ids as soon as it starts, so it may not before the wait above. Any earlier than
   // here, and its weights would overtake ours.
   let_next_kernel_start();
-  if constexpr (D::kFp8) round_inputs(call, kFc1, shape, rows_wanted(by_token));
+  if constexpr (D::kFp8) round_inputs(call, kFc1, shape, kSplits, rows_wanted(by_token));
 
   run_tasks(call, kFc1, shape, tasks, stream, by_token, [&](int tile, int row, float (&sum)[4]) {
     if (D::kOperand == Element::F16 || !call.fused_activation) {
@@ -318,7 +319,7 @@ __global__ void __maxnreg__(kRegisters<D>)
   });
 }
 
-template <class D>
+template <class D, bool kSplits>
 __global__ void __maxnreg__(kRegisters<D>)
     fc2_kernel(const __grid_constant__ LayerCall call, const __grid_constant__ StreamShape shape) {
   const Matrix& m = call.fc2.weights;
@@ -338,7 +339,7 @@ __global__ void __maxnreg__(kRegisters<D>)
   const int first_panel = blockIdx.x * panels.value, columns = panels.value * kPanelRows;
   const Tasks tasks{0,    warp_uniform(c.tiles) * panels.value, panels, first_panel, m.panels() - 1,
                     false};
-  PanelStream<D> stream(m, shape, c, tasks);
+  PanelStream<D> stream(m, shape, c, tasks, kSplits);
   scales.share();
   const u64 wanted = rows_of_tiles(0, kStreamRoutes, shape.top_k, false);
   wait_for_previous_kernel();
@@ -348,7 +349,7 @@ __global__ void __maxnreg__(kRegisters<D>)
   wait_for_committed_copies();
   __syncthreads();
 
-  if constexpr (D::kFp8) round_inputs(call, kFc2, shape, wanted);
+  if constexpr (D::kFp8) round_inputs(call, kFc2, shape, kSplits, wanted);
 
   float* outputs = reinterpret_cast<float*>(shared + shape.sums_at);  // [route][column]
   run_tasks(call, kFc2, shape, tasks, stream, false, [&](int tile, int row, float (&sum)[4]) {
@@ -381,9 +382,12 @@ __global__ void __maxnreg__(kRegisters<D>)
 
 }  // namespace
 
-const void* streaming_kernel(int decoder, int fc) {
+const void* streaming_kernel(int decoder, int fc, bool split) {
   return kernel_for(decoder, [=](auto d) {
-    return fc == kFc1 ? fc1_kernel<decltype(d)> : fc2_kernel<decltype(d)>;
+    using D = decltype(d);
+    // In 16 bits one FC1 serves both cases, since a second for each decoder would slow the build.
+    if (fc == kFc1) return split ? fc1_kernel<D, true> : fc1_kernel<D, !D::kFp8>;
+    return split ? fc2_kernel<D, D::kFp8> : fc2_kernel<D, false>;
   });
 }
 

@@ -87,7 +87,7 @@ MOEKERN_DEVICE bool sum_in_fp8(u8* shared, float (&sum)[4], const Matrix& m,
                                const StreamShape& shape, PanelStream<D>& stream, int input,
                                int gain, bool has_task) {
   const Share& share = stream.share();
-  if (shape.parts > 1) {
+  if (share.splits) {
     const SplitGroups split(shared, shape, share, input * shape.parts + share.part);
     stream.multiply_fp8(gain, has_task, [&](auto&&... group) { split.keep(group...); });
     if (!has_task || !meet_parts(shape, share)) return false;
