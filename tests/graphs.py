@@ -1,15 +1,29 @@
 """CUDA graphs."""
 
+import contextlib
+import gc
+
 import torch
 
 from layers import assert_same_bits
 from moekern.pytree import Pytree, map_arrays
 
 
+@contextlib.contextmanager
+def capture(graph):
+    """Collecting an earlier test's CUDA objects would end the capture, so the collector waits."""
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph):
+            yield
+    finally:
+        gc.enable()
+
+
 def assert_replays(work, given, new, compare=assert_same_bits, between=lambda: None):
     """Captures `work(**given)`, and replays it on the values of `new`."""
     expected = work(**new)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capture(graph := torch.cuda.CUDAGraph()):
         results = work(**given)
     between()
     for name, value in new.items():

@@ -6,6 +6,7 @@ import torch
 
 import moekern as mk
 from fronts import TORCH_CUDA
+from graphs import capture
 from layers import (
     ACTIVATIONS,
     BF16,
@@ -92,7 +93,7 @@ def test_one_graph_serves_padded_batches():
     call = TORCH_CUDA.put(make_call(make_experts(), 40))
     live = torch.tensor(40, dtype=torch.int32, device="cuda")
     whole = chain(*call, live_tokens=live)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capture(graph := torch.cuda.CUDAGraph()):
         y = chain(*call, live_tokens=live)
     for count in (1, 17, 40, 0):
         live.fill_(count)

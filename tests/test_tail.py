@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import moekern as mk
 from fronts import TORCH_CUDA, Front
+from graphs import capture
 from layers import BF16, PLAIN, TOLERANCE, assert_same_bits, normal, row_errors
 from moekern import ScaleLayout
 from moekern.frameworks import to_numpy
@@ -198,7 +199,7 @@ def test_graphs_replay_and_negative_zero_is_a_value(tokens):
     card.run([{"x": x} for x in xs])
     graphs, totals = [torch.cuda.CUDAGraph() for _ in xs], []
     for x, graph, peers in zip(xs, graphs, card.peers, strict=True):
-        with torch.cuda.graph(graph):
+        with capture(graph):
             totals.append(mk.fused_tail(x, peers=peers).total)
     for value in (1.0, -0.0, 3.0, -0.0, -2.0):
         xs.fill_(value)

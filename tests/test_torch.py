@@ -8,6 +8,7 @@ from torch.utils import _pytree
 
 import fronts
 import moekern as mk
+from graphs import capture
 from layers import assert_matches_reference, assert_same_bits, make_call, make_experts, normal
 from moekern import layer
 
@@ -124,7 +125,7 @@ def test_flush_to_zero_on_the_calling_thread_changes_nothing():
 def test_cuda_graph_replays_with_new_inputs(tokens):
     front, experts = fronts.TORCH_CUDA, make_experts()
     call = front.put(make_call(experts, tokens))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capture(graph := torch.cuda.CUDAGraph()):
         y = mk.fused_moe(*call)
     for seed in (2, 3):
         front.fused_moe(*make_call(experts, 2000))
@@ -167,7 +168,7 @@ def test_chained_layers_share_a_workspace(tokens):
         return x
 
     expected = chain(x, torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capture(graph := torch.cuda.CUDAGraph()):
         y = chain(x, lambda: None)
     for _ in range(20):
         workspace.fill_(255)
