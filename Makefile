@@ -26,8 +26,9 @@ GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
 
+# loadgroup deals the tests out one by one; by default one worker would get both of the longest.
 test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.stamp) embed test-cpp
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 embed: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S examples/embed -B build/embed $(INSTALLED)
