@@ -72,7 +72,7 @@ def _per_weight(q: Quantized, panels: NDArray[Any]) -> Floats:
     groups = panels.shape[1]
     size = next(1 << shift for shift in range(4, 31) if groups << shift >= q.columns)
     rows = panels.astype(np.float64).transpose(0, 2, 1).reshape(-1, groups)[: q.rows]
-    return rows[:, np.arange(q.columns) // size]
+    return rows.repeat(size, axis=1)[:, : q.columns]
 
 
 def matrix(weights: Array | Quantized, expert: int) -> Floats:
