@@ -33,12 +33,10 @@ def _unpack_field(slabs: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
         lines = slabs.reshape(panels, count, 2, 64)
         slabs = np.stack([lines & 15, lines >> 4], axis=3)
     # Axes: panel, slab, block, line, row, and a word's bytes by (k & 1, k >> 3 & 1).
-    words = slabs.reshape(panels, count, -1, 4, 16, 2, 2)
+    words = slabs.reshape(panels, count, -1, 4, 16, 2, 2).transpose(0, 4, 1, 2, 6, 3, 5).copy()
     shifts = range(0, min(8, 4 * bits), bits)
-    planes = np.stack([words >> shift & (1 << bits) - 1 for shift in shifts], axis=3)
-    return (
-        planes.transpose(0, 5, 1, 2, 3, 7, 4, 6).reshape(panels * 16, count * 64).astype(np.uint8)
-    )
+    planes = np.stack([words >> shift & (1 << bits) - 1 for shift in shifts], axis=4)
+    return planes.reshape(panels * 16, count * 64).astype(np.uint8)
 
 
 def _codes(q: Quantized, expert: int, bits: int) -> NDArray[np.uint8]:
@@ -84,10 +82,9 @@ def matrix(weights: Array | Quantized, expert: int) -> Floats:
         scales = scales.view(_E4M3 if q.format == "nvfp4" else _E8M0)
     scale = _per_weight(q, scales)
     if element := _MINIFLOATS.get(q.format):
-        values = (
-            _codes(q, expert, ml_dtypes.finfo(element).bits).view(element).astype(np.float64)
-            * scale
-        )
+        bits = ml_dtypes.finfo(element).bits
+        levels = np.arange(1 << bits, dtype=np.uint8).view(element).astype(np.float64)
+        values = levels.take(_codes(q, expert, bits)) * scale
     else:
         bits = int(q.format.removeprefix("int"))
         codes = _codes(q, expert, bits).astype(np.float64)

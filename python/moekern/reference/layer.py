@@ -13,8 +13,9 @@ from ..signatures import Array
 from .formats import Floats, floats, matrix, round_rows
 
 
+@np.errstate(over="ignore")
 def sigmoid(x: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -x))
+    return 1 / (1 + np.exp(-x))
 
 
 def _times_share(x: Floats, share: Floats) -> Floats:
