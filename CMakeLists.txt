@@ -3,6 +3,7 @@ project(moekern VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOEKERN_PYTHON "Build the Python module" OFF)
 option(MOEKERN_CUDA "Build the CUDA plug-in if nvcc is found" ON)
+option(MOEKERN_CUDA_COMPILE_ONLY "Leave GPU code unoptimised, for a build that will never run it" OFF)
 set(MOEKERN_PLUGIN_ONLY "" CACHE STRING "Build only the plug-in, for this major version of CUDA")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -21,10 +21,12 @@ FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 
-.PHONY: run test test-cpp test-emulated test-x86 test-aarch64 embed docs support-table lint format
+.PHONY: setup run test test-cpp test-emulated test-x86 test-aarch64 embed docs support-table lint format
 
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
+
+setup: $(patsubst %,$(VENV)/%.stamp,test lint docs $(if $(HAS_GPU),gpu-test) moekern)
 
 # loadgroup deals the tests out one by one; by default one worker would get both of the longest.
 test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.stamp) embed test-cpp
