@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 # Little of torch is ever imported, so modules are compiled on first use, and kept.
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# With Ninja's two extra jobs, the longest file would get part of a core, and end alone.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 # The build uses the oldest TVM-FFI that we support, and the tests run on the newest.
 OLDEST_TVM_FFI := apache-tvm-ffi==0.1.9
 TVM_FFI := build/tvm-ffi/tvm_ffi
