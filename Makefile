@@ -23,12 +23,16 @@ FOR_AARCH64 := -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 GROUPS := $(patsubst %,$(VENV)/%.stamp,test lint docs release gpu-run gpu-test)
 
-.PHONY: setup run test test-cpp test-emulated test-x86 test-aarch64 embed docs support-table lint format
+.PHONY: packages wheel run test test-cpp test-emulated test-x86 test-aarch64 embed docs support-table lint format
 
 run: $(VENV)/moekern.stamp $(if $(HAS_GPU),$(VENV)/gpu-run.stamp)
 	$(BIN)/python examples/layer.py
 
-setup: $(patsubst %,$(VENV)/%.stamp,test lint docs $(if $(HAS_GPU),gpu-test) moekern)
+packages: $(patsubst %,$(VENV)/%.stamp,test lint docs $(if $(HAS_GPU),gpu-test))
+
+# It installs nothing, so it can run beside `packages`, and an install then has nothing to compile.
+wheel: | $(TVM_FFI)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip wheel --quiet --no-deps $(BUILD_OPTIONS) --wheel-dir build/wheel .
 
 # loadgroup deals the tests out one by one; by default one worker would get both of the longest.
 test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.stamp) embed test-cpp
