@@ -40,7 +40,7 @@ test: $(VENV)/moekern.stamp $(VENV)/test.stamp $(if $(HAS_GPU),$(VENV)/gpu-test.
 
 embed: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S examples/embed -B build/embed $(INSTALLED)
-	$(BIN)/cmake --build build/embed --parallel 2
+	$(BIN)/cmake --build build/embed
 	! ldd build/embed/embed | grep libpython
 	build/embed/embed
 	build/embed/saved tests/data/layout-1.safetensors > /dev/null
@@ -49,7 +49,7 @@ embed: $(VENV)/moekern.stamp
 
 test-cpp: $(VENV)/moekern.stamp
 	$(BIN)/cmake -S tests/cpp -B build/tests $(INSTALLED)
-	$(BIN)/cmake --build build/tests --parallel 2
+	$(BIN)/cmake --build build/tests
 	$(BIN)/ctest --test-dir build/tests --verbose
 
 # These need Debian's qemu-user-static and g++-aarch64-linux-gnu, on an x86-64 host.
